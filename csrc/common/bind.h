@@ -1,0 +1,40 @@
+// Helpers for the bind.cpp files. Python checks and allocates everything, then passes addresses.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <tuple>
+
+#include "common/base.h"
+
+namespace lowshot {
+
+using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
+
+// A tensor's data_ptr(), which converts to whichever pointer type is asked for. None is null.
+struct Address {
+  std::uintptr_t value = 0;
+
+  template <class T>
+  operator T*() const { return reinterpret_cast<T*>(value); }
+};
+
+// Calls body with a float or a double, for its type.
+template <class Body>
+auto with_real(bool is_double, Body body) { return is_double ? body(double{}) : body(float{}); }
+
+void bind_covariance(pybind11::module_& module);
+
+}  // namespace lowshot
+
+template <>
+struct pybind11::detail::type_caster<lowshot::Address> {
+  PYBIND11_TYPE_CASTER(lowshot::Address, const_name("Tensor | None"));
+
+  bool load(handle source, bool) {
+    static const handle data_ptr = PyUnicode_InternFromString("data_ptr");
+    value.value = source.is_none() ? 0 : source.attr(data_ptr)().cast<std::uintptr_t>();
+    return true;
+  }
+};

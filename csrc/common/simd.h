@@ -1,0 +1,137 @@
+// Vectors of the widest width that this build's instruction set has.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "common/base.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define LOWSHOT_INLINE inline __attribute__((always_inline))
+#define LOWSHOT_UNROLL _Pragma("GCC unroll 32")
+
+namespace lowshot::LOWSHOT_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+
+template <class T>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kVectorBytes)));
+  typedef T unaligned __attribute__((vector_size(kVectorBytes), aligned(alignof(T))));
+};
+template <class T>
+using Vec = typename VectorOf<T>::type;
+template <class T>
+using IntegerLike = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+template <class T>
+constexpr int kWidth = kVectorBytes / sizeof(T);
+
+template <class T>
+LOWSHOT_INLINE Vec<T> splat(T value) { return value - Vec<T>{}; }
+
+template <class T>
+LOWSHOT_INLINE Vec<T> load(const T* from) { return *reinterpret_cast<const typename VectorOf<T>::unaligned*>(from); }
+
+template <class T>
+LOWSHOT_INLINE void store(T* to, Vec<T> value) { *reinterpret_cast<typename VectorOf<T>::unaligned*>(to) = value; }
+
+// All bits set in the first `count` lanes.
+template <class T>
+LOWSHOT_INLINE auto first_lanes(int count) {
+  Vec<IntegerLike<T>> lane;
+  LOWSHOT_UNROLL
+  for (int i = 0; i < kWidth<T>; ++i) lane[i] = i;
+  return lane < count;
+}
+
+// The first `count` values, then zeros. Reads nothing past them.
+template <class T>
+LOWSHOT_INLINE Vec<T> load(const T* from, int count) {
+  if (count >= kWidth<T>) return load(from);
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+  else return _mm512_maskz_loadu_pd((1u << count) - 1, from);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) return _mm256_maskload_ps(from, __m256i(first_lanes<T>(count)));
+  else return _mm256_maskload_pd(from, __m256i(first_lanes<T>(count)));
+#else
+  Vec<T> value{};
+  for (int i = 0; i < count; ++i) value[i] = from[i];
+  return value;
+#endif
+}
+
+template <class T>
+LOWSHOT_INLINE void store(T* to, Vec<T> value, int count) {
+  if (count >= kWidth<T>) return store(to, value);
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, (1u << count) - 1, value);
+  else _mm512_mask_storeu_pd(to, (1u << count) - 1, value);
+#else
+  for (int i = 0; i < count; ++i) to[i] = value[i];
+#endif
+}
+
+// Calls body(offset, count) over [0, size) in vectors. `count` is a constant except in the tail.
+template <class T, class Body>
+LOWSHOT_INLINE void for_vectors(Index size, Body body) {
+  Index at = 0;
+  for (; at + kWidth<T> <= size; at += kWidth<T>) body(at, kWidth<T>);
+  if (at < size) body(at, int(size - at));
+}
+
+// Calls body(std::integral_constant<int, count>), so that loops to `count` unroll.
+template <int Most, class Body>
+LOWSHOT_INLINE void with_constant(int count, Body body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}
+
+// Alternating runs of `Run` lanes from a and b: their even-numbered runs, or their odd ones.
+template <class T, int Run, bool Odd, int... Lane>
+LOWSHOT_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, ((Lane & Run ? kWidth<T> + Lane - Run : Lane) + Odd * Run)...);
+#else
+  return __builtin_shuffle(a, b, Vec<IntegerLike<T>>{((Lane & Run ? kWidth<T> + Lane - Run : Lane) + Odd * Run)...});
+#endif
+}
+
+template <class T, int Run, bool Odd>
+LOWSHOT_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b) {
+  return interleave<T, Run, Odd>(a, b, std::make_integer_sequence<int, kWidth<T>>{});
+}
+
+template <class T, int Run = kWidth<T> / 2>
+LOWSHOT_INLINE T lane_sum(Vec<T> value) {
+  if constexpr (Run == 0) return value[0];
+  else return lane_sum<T, Run / 2>(value + interleave<T, Run, true>(value, value));
+}
+
+template <class T, int Run = kWidth<T> / 2>
+LOWSHOT_INLINE void transpose_square(Vec<T> (&rows)[kWidth<T>]) {
+  if constexpr (Run > 0) {
+    LOWSHOT_UNROLL
+    for (int i = 0; i < kWidth<T>; ++i) {
+      if (i & Run) continue;
+      const Vec<T> a = rows[i], b = rows[i + Run];
+      rows[i] = interleave<T, Run, false>(a, b);
+      rows[i + Run] = interleave<T, Run, true>(a, b);
+    }
+    transpose_square<T, Run / 2>(rows);
+  }
+}
+
+}  // namespace lowshot::LOWSHOT_ISA

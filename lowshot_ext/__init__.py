@@ -1,0 +1,27 @@
+"""Drop-in autograd ops for few-shot learning. Needs only torch."""
+
+import pkgutil
+
+# Python started in a checkout imports this source folder. The binary may be in an installed copy.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from lowshot_ext.covariance.distance import (
+    CovarianceDistanceFunction,
+    CovarianceDistanceToFunction,
+    KyFanNormFunction,
+    covariance_distance,
+    covariance_distance_to,
+    ky_fan_norm,
+)
+from lowshot_ext.covariance.matrix import CovarianceFunction, covariance
+
+__all__ = [
+    "CovarianceDistanceFunction",
+    "CovarianceDistanceToFunction",
+    "CovarianceFunction",
+    "KyFanNormFunction",
+    "covariance",
+    "covariance_distance",
+    "covariance_distance_to",
+    "ky_fan_norm",
+]

@@ -1,0 +1,52 @@
+"""Which backend runs an op."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lowshot_ext._native import LOAD_PROBLEM
+
+Backend = Literal["auto", "native", "triton", "torch"]
+
+OPS = ("covariance", "ky_fan_norm", "covariance_distance", "covariance_distance_to")
+
+
+def _obstacle(op: str, backend: str, device: str) -> str | None:
+    """Why `backend` cannot run `op` on this type of device, or None."""
+    if backend == "native":
+        return LOAD_PROBLEM if device == "cpu" else f"it has no C++ or CUDA kernel for {device} tensors"
+    return "it has no Triton kernel"
+
+
+def default_backend(op: str, device: str) -> str:
+    """What `backend="auto"` picks for ordinary tensors on this type of device."""
+    return "native" if device == "cpu" and LOAD_PROBLEM is None else "torch"
+
+
+def choose_backend(op: str, requested: str, *tensors: Tensor) -> str:
+    """Resolve "auto". A backend that is named explicitly runs or raises."""
+    if requested == "torch":
+        return requested
+    if requested not in ("auto", "native", "triton"):
+        raise ValueError(f"backend must be 'auto', 'native', 'triton' or 'torch', got {requested!r}")
+    # Kernels read memory directly, and wrapped tensors have none.
+    wrapped = torch._C._are_functorch_transforms_active()
+    for tensor in tensors:
+        wrapped = wrapped or type(tensor) not in (Tensor, torch.nn.Parameter)
+    device = "cpu" if wrapped or tensors[0].is_cpu else tensors[0].device.type
+    if requested == "auto":
+        return "torch" if wrapped else default_backend(op, device)
+    if wrapped:
+        reason: str | None = "it takes plain tensors, not subclasses or those of torch.func; use backend='auto'"
+    else:
+        reason = _obstacle(op, requested, device)
+    if reason:
+        raise RuntimeError(f"backend {requested!r} cannot run {op}: {reason}")
+    return requested
+
+
+def require_kernel(op: str, backend: str, *tensors: Tensor) -> None:
+    """Guards a public Function, which can be applied without going through `choose_backend`."""
+    if not torch.compiler.is_compiling():
+        choose_backend(op, backend, *tensors)

@@ -1,0 +1,64 @@
+"""Keeps higher derivatives honest: they are right or they raise, and are never silently zero."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowshot_ext._validation import as_dtype
+
+
+class _Refuse(torch.autograd.Function):
+    """Passes a gradient through, tied to what it depends on, and raises if it is differentiated."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(gradient: Tensor, *sources: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        raise RuntimeError("lowshot's covariance distances and ky_fan_norm have no second derivative")
+
+
+def refuse_second_derivative(gradient: Tensor, *sources: Tensor) -> Tensor:
+    """For use in a backward pass, where grad mode is on only under `create_graph=True`."""
+    return _Refuse.apply(gradient, *sources) if torch.is_grad_enabled() else gradient
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Tensor, partner: Tensor) -> Tensor:
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        return refuse_second_derivative(upstream[0], *ctx.saved_tensors), None
+
+
+def first_order_only(tensor: Tensor, partner: Tensor) -> Tensor:
+    """The identity, except that its gradient cannot be differentiated by `tensor` or `partner`."""
+    # Compiled graphs refuse a second backward by themselves, unless torch.func inlines it.
+    if torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active():
+        return tensor
+    return _FirstOrderOnly.apply(tensor, partner)
+
+
+def shaped_like(gradient: Tensor, batch: tuple[int, ...], source: Tensor, item_axes: int = 2) -> Tensor:
+    """Undo `as_batch` and `as_dtype` for a gradient."""
+    if len(batch) != 1:
+        gradient = gradient.view(*batch, *source.shape[source.dim() - item_axes :])
+    if gradient.shape != source.shape:
+        gradient = gradient.sum_to_size(source.shape)
+    return as_dtype(gradient, source.dtype)

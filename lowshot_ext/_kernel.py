@@ -1,0 +1,28 @@
+"""Makes a raw kernel call visible to torch.compile without taxing eager calls."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+Run = TypeVar("Run", bound=Callable[..., Any])
+
+
+def kernel(outputs: Callable[..., Any]) -> Callable[[Run], Run]:
+    """Register a function as `torch.ops.lowshot.<its name>`, which is used only while something traces.
+
+    `outputs` takes the same arguments and allocates the results. The dispatcher costs more than a
+    small kernel does, so eager calls go around it.
+    """
+
+    def register(run: Run) -> Run:
+        op = torch.library.custom_op(f"lowshot::{run.__name__}", run, mutates_args=())
+        op.register_fake(outputs)
+
+        def call(*arguments: Any) -> Any:
+            traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+            return op(*arguments) if traced else run(*arguments)
+
+        return cast(Run, call)
+
+    return register

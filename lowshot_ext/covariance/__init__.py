@@ -1,0 +1,1 @@
+"""Covariance matrices, the Ky Fan norm and covariance distances."""

@@ -1,0 +1,63 @@
+"""The covariance matrix of masked rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowshot_ext._backends import Backend, choose_backend, require_kernel
+from lowshot_ext._derivatives import shaped_like
+from lowshot_ext._precision import exact_matmul
+from lowshot_ext._validation import check_real, working_dtype
+from lowshot_ext.covariance import native, torch_backend
+from lowshot_ext.covariance.pairs import Side, row_sets
+
+
+def _checked(x: Tensor, mask: Tensor | None) -> Side:
+    check_real("x", x, "[..., n, D]", 2)
+    return row_sets("x", x, "mask", mask, working_dtype(x))
+
+
+class CovarianceFunction(torch.autograd.Function):
+    """`covariance` on a kernel: `apply(x, mask)`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        rows = _checked(x, mask)
+        require_kernel("covariance", "native", x)
+        centred = native.centre_rows(rows.data, rows.mask)
+        ctx.save_for_backward(x, mask, centred)
+        ctx.batch = rows.batch
+        centred = centred.view(*rows.batch, *x.shape[-2:])
+        return exact_matmul(centred.mT, centred)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        x, mask, centred = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            rows = _checked(x, mask)
+            centred = torch_backend.centred(rows.data, rows.mask).to(centred.dtype)
+        both = (upstream[0] + upstream[0].mT).reshape(centred.shape[0], x.shape[-1], x.shape[-1])
+        gradient = exact_matmul(centred, both)
+        if mask is None:
+            gradient = gradient.mul_(x.shape[-2] ** -0.5)
+        else:
+            count = mask.sum(-1).clamp(min=1).expand(ctx.batch).reshape(-1, 1, 1)
+            gradient = gradient.mul_(count.to(gradient.dtype).rsqrt())
+        return (shaped_like(gradient, ctx.batch, x), None)[: len(ctx.needs_input_grad)]
+
+
+def covariance(x: Tensor, *, mask: Tensor | None = None, backend: Backend = "auto") -> Tensor:
+    """The covariance of each set of rows, divided by their count n and not by n - 1.
+
+    Args:
+        x: [..., n, D].
+        mask: bool [..., n], True for the rows that count. A set with none has covariance 0.
+
+    Returns:
+        [..., D, D]
+    """
+    if choose_backend("covariance", backend, x) == "torch":
+        rows = _checked(x, mask)
+        return torch_backend.covariance(rows).view(*rows.batch, x.shape[-1], x.shape[-1])
+    return CovarianceFunction.apply(x, mask)

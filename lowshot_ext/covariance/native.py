@@ -1,0 +1,74 @@
+"""Calls the compiled covariance kernels. csrc/covariance/problem.h describes the arrays."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowshot_ext._kernel import kernel
+from lowshot_ext._native import C, dense, dense_or_none, workspace
+
+
+def _forward_outputs(
+    left: Tensor, _mask: Any, chosen: Tensor | None, right: Tensor, _right_mask: Any, _chosen: Any, rank: int, *_: Any
+) -> tuple[Tensor, Tensor]:
+    sets, rows, dimensions = left.shape
+    pairs = sets if chosen is None else chosen.shape[0]
+    return left.new_empty(pairs), left.new_empty(pairs, rank, dimensions + rows + right.shape[1])
+
+
+@kernel(_forward_outputs)
+def distance_forward(
+    left: Tensor,
+    left_mask: Tensor | None,
+    left_chosen: Tensor | None,
+    right: Tensor,
+    right_mask: Tensor | None,
+    right_chosen: Tensor | None,
+    rank: int,
+    left_is_matrix: bool,
+    matrix_noise: float,
+) -> tuple[Tensor, Tensor]:
+    """Each pair's distance, and the factors of its gradient."""
+    values, factors = _forward_outputs(left, None, left_chosen, right, None, None, rank)
+    pairs = values.shape[0]
+    shape = (left.shape[1], right.shape[1], left.shape[2], rank, left_is_matrix)
+    sides = [
+        (dense(data), dense_or_none(mask), dense_or_none(chosen), data.shape[0])
+        for data, mask, chosen in ((left, left_mask, left_chosen), (right, right_mask, right_chosen))
+    ]
+    workers = min(pairs, torch.get_num_threads())
+    scratch = workspace(workers * C.covariance_workspace(shape), left)
+    is_double = left.dtype == torch.float64
+    C.covariance_forward(is_double, shape, *sides, pairs, matrix_noise, values, factors, scratch, workers)
+    return values, factors
+
+
+def _backward_outputs(
+    factors: Tensor, _upstream: Any, _chosen: Any, sets: int, left_rows: int, right_rows: int, for_left: bool
+) -> Tensor:
+    return factors.new_empty(sets, left_rows if for_left else right_rows, factors.shape[2] - left_rows - right_rows)
+
+
+@kernel(_backward_outputs)
+def distance_backward(
+    factors: Tensor, upstream: Tensor, chosen: Tensor | None, sets: int, left_rows: int, right_rows: int, for_left: bool
+) -> Tensor:
+    """The gradient of one side, summed over the pairs that share a set."""
+    gradient = _backward_outputs(factors, None, None, sets, left_rows, right_rows, for_left)
+    pairs, rank, _ = factors.shape
+    shape = (left_rows, right_rows, gradient.shape[2], rank, False)
+    by_set = (None, None) if chosen is None else dense(chosen).sort(stable=True)
+    arrays = (dense(factors), dense(upstream), *by_set)
+    is_double = factors.dtype == torch.float64
+    C.covariance_backward(is_double, shape, for_left, *arrays, pairs, sets, gradient, torch.get_num_threads())
+    return gradient
+
+
+@kernel(lambda rows, mask: rows.new_empty(rows.shape))
+def centre_rows(rows: Tensor, mask: Tensor | None) -> Tensor:
+    """Rows z with z' z as their covariance, centred in float64. Masked rows are zero."""
+    centred = rows.new_empty(rows.shape)
+    is_double = rows.dtype == torch.float64
+    C.covariance_centre(is_double, dense(rows), dense_or_none(mask), *rows.shape, centred, torch.get_num_threads())
+    return centred
