@@ -14,8 +14,32 @@ from lowshot_ext.covariance.distance import (
     ky_fan_norm,
 )
 from lowshot_ext.covariance.matrix import CovarianceFunction, covariance
+from lowshot_ext.prototypes.functions import (
+    ClassPrototypesFunction,
+    PrototypeCrossEntropyFunction,
+    PrototypeLogitsFunction,
+    PrototypeLogSoftmaxFunction,
+    PrototypeTopkFunction,
+)
+from lowshot_ext.prototypes.ops import (
+    class_prototypes,
+    prototype_cross_entropy,
+    prototype_log_softmax,
+    prototype_logits,
+    prototype_topk,
+)
 
 __all__ = [
+    "ClassPrototypesFunction",
+    "PrototypeCrossEntropyFunction",
+    "PrototypeLogitsFunction",
+    "PrototypeLogSoftmaxFunction",
+    "PrototypeTopkFunction",
+    "class_prototypes",
+    "prototype_cross_entropy",
+    "prototype_log_softmax",
+    "prototype_logits",
+    "prototype_topk",
     "CovarianceDistanceFunction",
     "CovarianceDistanceToFunction",
     "CovarianceFunction",

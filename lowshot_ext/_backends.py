@@ -9,7 +9,18 @@ from lowshot_ext._native import LOAD_PROBLEM
 
 Backend = Literal["auto", "native", "triton", "torch"]
 
-OPS = ("covariance", "ky_fan_norm", "covariance_distance", "covariance_distance_to")
+OPS = (
+    "covariance",
+    "ky_fan_norm",
+    "covariance_distance",
+    "covariance_distance_to",
+    "orthogonality_penalty",
+    "class_prototypes",
+    "prototype_logits",
+    "prototype_log_softmax",
+    "prototype_cross_entropy",
+    "prototype_topk",
+)
 
 
 def _obstacle(op: str, backend: str, device: str) -> str | None:

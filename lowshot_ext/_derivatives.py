@@ -1,5 +1,6 @@
 """Keeps higher derivatives honest: they are right or they raise, and are never silently zero."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,10 +56,20 @@ def first_order_only(tensor: Tensor, partner: Tensor) -> Tensor:
     return _FirstOrderOnly.apply(tensor, partner)
 
 
-def shaped_like(gradient: Tensor, batch: tuple[int, ...], source: Tensor, item_axes: int = 2) -> Tensor:
-    """Undo `as_batch` and `as_dtype` for a gradient."""
-    if len(batch) != 1:
-        gradient = gradient.view(*batch, *source.shape[source.dim() - item_axes :])
+def differentiable_gradients(reference: Callable[..., Tensor], upstream: Tensor, *inputs: Any) -> tuple[Any, ...]:
+    """A backward pass through `reference(*inputs)`, with a graph of its own under `create_graph=True`."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh views make these partial derivatives even when one input was computed from another.
+        wanted = {i: x.view_as(x) for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}
+        result = reference(*(wanted.get(i, x) for i, x in enumerate(inputs)))
+    found = torch.autograd.grad(result, list(wanted.values()), upstream, create_graph=create_graph)
+    by_position = dict(zip(wanted, found, strict=True))
+    return tuple(by_position.get(i) for i in range(len(inputs)))
+
+
+def shaped_like(gradient: Tensor, source: Tensor) -> Tensor:
+    """Undo broadcasting and promotion for a gradient."""
     if gradient.shape != source.shape:
         gradient = gradient.sum_to_size(source.shape)
     return as_dtype(gradient, source.dtype)

@@ -26,3 +26,8 @@ def kernel(outputs: Callable[..., Any]) -> Callable[[Run], Run]:
         return cast(Run, call)
 
     return register
+
+
+def distinct(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """torch.compile refuses a Function that is given one tensor twice."""
+    return tensor.view_as(tensor) if tensor is other else tensor

@@ -40,6 +40,13 @@ def dense_or_none(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else dense(tensor)
 
 
+def large(buffer: Tensor) -> Tensor:
+    """Marks a new buffer that a CPU kernel is about to fill, in case it is large."""
+    if buffer.nbytes >= 1 << 22 and buffer.is_cpu:
+        C.prefer_huge_pages(buffer, buffer.nbytes)
+    return buffer
+
+
 def workspace(size: int, like: Tensor) -> Tensor:
     """Scratch bytes from torch's allocator, which aligns them to cache lines and accounts for them."""
-    return torch.empty(size, dtype=torch.uint8, device=like.device)
+    return large(like.new_empty(size, dtype=torch.uint8))

@@ -25,6 +25,7 @@ template <class Body>
 auto with_real(bool is_double, Body body) { return is_double ? body(double{}) : body(float{}); }
 
 void bind_covariance(pybind11::module_& module);
+void bind_prototypes(pybind11::module_& module);
 
 }  // namespace lowshot
 

@@ -11,10 +11,9 @@ constexpr Index kRowBlock = 384;    // and this much of a in L2
 
 // One register tile. b holds whole vectors; only the last vector of the output may be partial.
 template <class T, int Rows, int Vectors>
-__attribute__((noinline)) void multiply_tile(Index depth, View<T> a, const T* b, Index b_stride, const Output<T>& out,
-                                             int last_count) {
+__attribute__((noinline)) void multiply_tile(Index depth, const T* a_column, const View<T>& a, const T* b, Index b_stride,
+                                             T* corner, const Output<T>& out, int last_count) {
   Vec<T> sums[Rows][Vectors] = {};
-  const T* a_column = a.data;
   for (Index k = 0; k < depth; ++k, a_column += a.column_stride, b += b_stride) {
     Vec<T> b_row[Vectors];
     LOWSHOT_UNROLL
@@ -26,15 +25,17 @@ __attribute__((noinline)) void multiply_tile(Index depth, View<T> a, const T* b,
       for (int v = 0; v < Vectors; ++v) sums[i][v] += factor * b_row[v];
     }
   }
-  const Output<T> target = out;
+  const Index stride = out.stride;
+  const T scale = out.scale;
+  const bool accumulate = out.accumulate;
   LOWSHOT_UNROLL
   for (int i = 0; i < Rows; ++i) {
     LOWSHOT_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      T* to = target.data + i * target.stride + v * kWidth<T>;
+      T* to = corner + i * stride + v * kWidth<T>;
       const int count = v + 1 < Vectors ? kWidth<T> : last_count;
-      const Vec<T> value = sums[i][v] * target.scale;
-      store(to, target.accumulate ? value + load(to, count) : value, count);
+      const Vec<T> value = sums[i][v] * scale;
+      store(to, accumulate ? value + load(to, count) : value, count);
     }
   }
 }
@@ -91,12 +92,10 @@ void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T
         }
         for (Index i = first_row; i < end_row; i += kTileRows) {
           const int skip = out.symmetric ? int(greater<Index>(0, i / kTile * kTile - j)) / kWidth<T> * kWidth<T> : 0;
-          Output<T> tile = out;
-          tile.data += i * out.stride + j + skip;
           with_constant<kTileRows>(int(lesser<Index>(kTileRows, end_row - i)), [&](auto tile_rows) {
             with_constant<kPanel<T> / kWidth<T>>(ceil_div(width - skip, kWidth<T>), [&](auto vectors) {
-              multiply_tile<T, tile_rows, vectors>(steps, a.from(i, k), panel.data + skip, panel.row_stride, tile,
-                                                   (width - 1) % kWidth<T> + 1);
+              multiply_tile<T, tile_rows, vectors>(steps, &a(i, k), a, panel.data + skip, panel.row_stride,
+                                                   out.data + i * out.stride + j + skip, out, (width - 1) % kWidth<T> + 1);
             });
           });
         }

@@ -120,6 +120,33 @@ LOWSHOT_INLINE T lane_sum(Vec<T> value) {
   else return lane_sum<T, Run / 2>(value + interleave<T, Run, true>(value, value));
 }
 
+// NaN lanes may be ignored.
+template <class T, int Run = kWidth<T> / 2>
+LOWSHOT_INLINE T lane_max(Vec<T> value) {
+  if constexpr (Run == 0) {
+    return value[0];
+  } else {
+    const Vec<T> other = interleave<T, Run, true>(value, value);
+    return lane_max<T, Run / 2>(value < other ? other : value);
+  }
+}
+
+// A bit for each of the first `count` lanes in which a >= b fails, as it does for NaN.
+template <class T>
+LOWSHOT_INLINE unsigned lanes_not_at_least(Vec<T> a, Vec<T> b, int count) {
+  unsigned bits = 0;
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) bits = _mm512_cmp_ps_mask(a, b, _CMP_NGE_UQ);
+  else bits = _mm512_cmp_pd_mask(a, b, _CMP_NGE_UQ);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) bits = _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NGE_UQ));
+  else bits = _mm256_movemask_pd(_mm256_cmp_pd(a, b, _CMP_NGE_UQ));
+#else
+  for (int i = 0; i < kWidth<T>; ++i) bits |= unsigned(!(a[i] >= b[i])) << i;
+#endif
+  return bits & ((1u << count) - 1);
+}
+
 template <class T, int Run = kWidth<T> / 2>
 LOWSHOT_INLINE void transpose_square(Vec<T> (&rows)[kWidth<T>]) {
   if constexpr (Run > 0) {

@@ -116,21 +116,28 @@ class PairDistance {
   // A row is spent once what is left of it is rounding beside its own length.
   LOWSHOT_KERNEL int pivoted_cholesky(int count) {
     const int stride = solver.stride, padded = round_up(count, kTile);
+    constexpr int kPanel = 32;
+    const View<double> lt{work.cholesky, stride};
     double *remaining = solver.diagonal, *spent_below = solver.off;
     block.each(0, padded, [&](int i) {
       remaining[i] = i < count ? solver.row(i)[i] : 0;
       spent_below[i] = 1.5e-14 * remaining[i];
     });
-    for (int rank = 0; rank < count; ++rank) {
+    for (int rank = 0, folded = 0; rank < count; ++rank) {
       const double most = block.largest(0, padded, [&](int i) { return remaining[i]; });
       if (most == 0) return rank;
       const int pivot = int(block.largest(0, padded, [&](int i) { return remaining[i] == most ? double(i) : 0.0; }));
       double* column = work.cholesky + Index(rank) * stride;
+      // Older columns are folded into the Gram matrix a panel at a time, which keeps the rest in cache.
+      if (rank - folded == kPanel && count - rank > kPanel) {
+        const View<double> panel = lt.from(folded, 0);
+        block.multiply(count, count, kPanel, panel.transposed(), panel, Output<double>{solver.matrix, stride, -1, true, true});
+        folded = rank;
+      }
       const int mirrored = Block::first_stored_column(pivot);
       block.each_unsynced(0, mirrored, [&](int i) { column[i] = solver.row(i)[pivot]; });
       block.each(mirrored, padded, [&](int i) { column[i] = i < count ? solver.row(pivot)[i] : 0; });
-      block.multiply(1, padded, rank, View<double>{work.cholesky + pivot, 1, stride}, View<double>{work.cholesky, stride},
-                     Output<double>{column, stride, -1, true});
+      block.multiply(1, padded, rank - folded, lt.from(folded, pivot).transposed(), lt.from(folded, 0), Output<double>{column, stride, -1, true});
       const double scale = 1 / sqrt(most);
       block.each(0, padded, [&](int i) {
         const double before = remaining[i], scaled = column[i] * scale, entry = before > 0 ? scaled : 0;

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lowshot_ext._backends import Backend, choose_backend, require_kernel
 from lowshot_ext._derivatives import refuse_second_derivative, shaped_like
+from lowshot_ext._kernel import distinct
 from lowshot_ext.covariance import native, torch_backend
 from lowshot_ext.covariance.pairs import Pairs, lone_matrices, stored_and_rows, two_row_sets
 
@@ -36,7 +37,7 @@ class _DistanceFunction(torch.autograd.Function):
         for side, (source, chosen) in enumerate(zip(inputs, (left_chosen, right_chosen), strict=False)):
             if ctx.needs_input_grad[side]:
                 gradient = native.distance_backward(factors, weights, chosen, ctx.sets[side], *ctx.rows, side == 0)
-                gradient = shaped_like(gradient, ctx.batches[side], source)
+                gradient = shaped_like(gradient.view(*ctx.batches[side], *source.shape[-2:]), source)
                 gradients[side] = refuse_second_derivative(gradient, upstream[0], *inputs)
         return tuple(gradients)
 
@@ -107,8 +108,7 @@ def covariance_distance(
     """
     if choose_backend("covariance_distance", backend, x, y) == "torch":
         return torch_backend.distances(two_row_sets(x, y, m, x_mask, y_mask))
-    # torch.compile refuses a Function that is given one tensor twice.
-    return CovarianceDistanceFunction.apply(x, y.view_as(y) if y is x else y, m, x_mask, y_mask)
+    return CovarianceDistanceFunction.apply(x, distinct(y, x), m, x_mask, y_mask)
 
 
 def covariance_distance_to(

@@ -44,7 +44,7 @@ class CovarianceFunction(torch.autograd.Function):
         else:
             count = mask.sum(-1).clamp(min=1).expand(ctx.batch).reshape(-1, 1, 1)
             gradient = gradient.mul_(count.to(gradient.dtype).rsqrt())
-        return (shaped_like(gradient, ctx.batch, x), None)[: len(ctx.needs_input_grad)]
+        return shaped_like(gradient.view(*ctx.batch, *x.shape[-2:]), x), None
 
 
 def covariance(x: Tensor, *, mask: Tensor | None = None, backend: Backend = "auto") -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lowshot_ext._kernel import kernel
-from lowshot_ext._native import C, dense, dense_or_none, workspace
+from lowshot_ext._native import C, dense, dense_or_none, large, workspace
 
 
 def _forward_outputs(
@@ -55,7 +55,7 @@ def distance_backward(
     factors: Tensor, upstream: Tensor, chosen: Tensor | None, sets: int, left_rows: int, right_rows: int, for_left: bool
 ) -> Tensor:
     """The gradient of one side, summed over the pairs that share a set."""
-    gradient = _backward_outputs(factors, None, None, sets, left_rows, right_rows, for_left)
+    gradient = large(_backward_outputs(factors, None, None, sets, left_rows, right_rows, for_left))
     pairs, rank, _ = factors.shape
     shape = (left_rows, right_rows, gradient.shape[2], rank, False)
     by_set = (None, None) if chosen is None else dense(chosen).sort(stable=True)
@@ -68,7 +68,7 @@ def distance_backward(
 @kernel(lambda rows, mask: rows.new_empty(rows.shape))
 def centre_rows(rows: Tensor, mask: Tensor | None) -> Tensor:
     """Rows z with z' z as their covariance, centred in float64. Masked rows are zero."""
-    centred = rows.new_empty(rows.shape)
+    centred = large(rows.new_empty(rows.shape))
     is_double = rows.dtype == torch.float64
     C.covariance_centre(is_double, dense(rows), dense_or_none(mask), *rows.shape, centred, torch.get_num_threads())
     return centred

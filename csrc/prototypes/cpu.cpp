@@ -1,0 +1,113 @@
+#include <vector>
+
+#include "prototypes/sweep.h"
+
+namespace lowshot::LOWSHOT_ISA {
+
+using namespace prototypes;
+
+namespace {
+
+// Many episodes go to a thread each. A few are each split between the threads, in fixed parts
+// whose prototype gradients are then added in order.
+template <class T>
+struct Plan {
+  int threads, parts;
+  std::vector<CentredPrototypes<T>> prepared;
+  std::vector<TileBuffers<T>> buffers;
+  std::vector<T*> gradient_parts;
+
+  Plan(Arena& arena, const Shape& shape, Index k, bool gradients) {
+    const Index cells = shape.classes * shape.dimensions;
+    threads = threads_for(0.25 * shape.episodes * shape.queries * (cells + 64 * shape.classes), shape.threads);
+    const bool whole_episodes = shape.episodes >= 4 * threads || shape.episodes % threads == 0;
+    const Index affordable = gradients ? 2 + (Index(1) << 26) / cells : threads;
+    parts = whole_episodes ? 1 : int(lesser<Index>(lesser<Index>(threads, affordable), ceil_div(shape.queries, 8)));
+    threads = parts > 1 ? parts : int(lesser<Index>(threads, shape.episodes));
+    for (int worker = 0; worker < threads; ++worker) {
+      buffers.emplace_back(arena, shape, k);
+      if (parts == 1 || worker == 0) prepared.emplace_back(arena, shape, gradients);
+      else if (gradients) gradient_parts.push_back(arena.take<T>(cells));
+    }
+  }
+};
+
+}  // namespace
+
+template <class T>
+Index prototypes_workspace(const Shape& shape, Index k, bool gradients) {
+  Arena measure;
+  Plan<T>(measure, shape, k, gradients);
+  return measure.slow_used;
+}
+
+template <class T>
+void prototypes_run(const Problem<T>& problem, char* workspace) {
+  const Shape& shape = problem.shape;
+  const bool gradients = problem.query_gradient;
+  const Index cells = shape.classes * shape.dimensions;
+  Arena arena{workspace};
+  const Plan<T> plan(arena, shape, problem.k, gradients);
+
+  parallel_for(shape.episodes, plan.parts > 1 ? 1 : plan.threads, [&](Index episode, int worker) {
+    const CentredPrototypes<T>& prepared = plan.prepared[worker];
+    if (!shape.direct() && !(gradients && problem.head == Head::topk)) prepared.prepare(problem.prototypes + episode * cells, plan.parts);
+    T* gradient = gradients ? problem.prototype_gradient + episode * cells : nullptr;
+    parallel_for(plan.parts, plan.parts, [&](Index part, int) {
+      const Sweep<T> sweep(problem, episode, prepared, plan.buffers[worker + part], gradients && part ? plan.gradient_parts[part - 1] : gradient);
+      sweep.run(episode * shape.queries + shape.queries * part / plan.parts, episode * shape.queries + shape.queries * (part + 1) / plan.parts);
+    });
+    for (const T* part : plan.gradient_parts)
+      for_vectors<T>(cells, [&](Index j, int count) { store(gradient + j, load(gradient + j, count) + load(part + j, count), count); });
+  });
+}
+
+// A task is a band of columns of one episode, summed in float64 and in row order.
+template <class T>
+void class_means(const Means<T>& problem, bool backward, int threads) {
+  const Index rows = problem.rows, classes = problem.classes, dimensions = problem.dimensions;
+  threads = threads_for(2.0 * problem.episodes * (rows + classes) * dimensions, threads);
+  const Index band = round_up(ceil_div(dimensions, problem.episodes >= 2 * threads ? 1 : threads), 16), bands = ceil_div(dimensions, band);
+  const Index share = padded_stride<double>(classes * (1 + (backward ? 0 : band)));
+  std::vector<double> scratch(threads * share);
+
+  parallel_for(problem.episodes * bands, threads, [&](Index task, int worker) {
+    const Index episode = task / bands, first = task % bands * band, width = lesser(band, dimensions - first);
+    const Index* labels = problem.labels + episode * rows;
+    const Index rows_at = episode * rows * dimensions + first, means_at = episode * classes * dimensions + first;
+    double *counts = scratch.data() + worker * share, *sums = counts + classes;
+    std::fill_n(counts, share, 0.0);
+    bool valid = true;
+    for (Index i = 0; i < rows && (valid = 0 <= labels[i] && labels[i] < classes); ++i) counts[labels[i]] += 1;
+
+    if (!valid) {
+      for (Index i = 0; i < (backward ? rows : classes); ++i) std::fill_n(problem.out + (backward ? rows_at : means_at) + i * dimensions, width, T(NAN));
+    } else if (backward) {
+      for (Index i = 0; i < rows; ++i) {
+        const T *from = problem.in + means_at + labels[i] * dimensions, scale = T(1 / counts[labels[i]]);
+        T* to = problem.out + rows_at + i * dimensions;
+        for_vectors<T>(width, [&](Index j, int count) { store(to + j, load(from + j, count) * scale, count); });
+      }
+    } else {
+      for (Index i = 0; i < rows; ++i) {
+        const T* from = problem.in + rows_at + i * dimensions;
+        double* to = sums + labels[i] * band;
+        LOWSHOT_LANES
+        for (Index j = 0; j < width; ++j) to[j] += from[j];
+      }
+      for (Index c = 0; c < classes; ++c) {
+        const double scale = 1 / greater(counts[c], 1.0);
+        for (Index j = 0; j < width; ++j) problem.out[means_at + c * dimensions + j] = T(sums[c * band + j] * scale);
+      }
+    }
+  });
+}
+
+template Index prototypes_workspace<float>(const Shape&, Index, bool);
+template Index prototypes_workspace<double>(const Shape&, Index, bool);
+template void prototypes_run(const Problem<float>&, char*);
+template void prototypes_run(const Problem<double>&, char*);
+template void class_means(const Means<float>&, bool, int);
+template void class_means(const Means<double>&, bool, int);
+
+}  // namespace lowshot::LOWSHOT_ISA

@@ -1,0 +1,169 @@
+// What each op makes of one query's squared distances.
+//
+// A head's backward writes `weights`: twice the derivative by each distance, so that the query's
+// gradient is sum_c weight (q - p).
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "common/simd.h"
+#include "prototypes/problem.h"
+
+namespace lowshot::LOWSHOT_ISA {
+
+// exp(x) for x <= 0. Results too small to matter become 0, since subnormal numbers slow products down.
+template <class T>
+LOWSHOT_INLINE Vec<T> exp_of_negative(Vec<T> x) {
+  constexpr bool single = sizeof(T) == 4;
+  constexpr int kFractionBits = std::numeric_limits<T>::digits - 1, kTerms = single ? 7 : 13;
+  constexpr T kFloor = single ? -60 : -600, kRounder = T(1.5) * T(IntegerLike<T>(1) << kFractionBits);
+  typedef std::make_unsigned_t<IntegerLike<T>> Bits __attribute__((vector_size(kVectorBytes)));
+  const Vec<T> rounded = x * T(1.4426950408889634) + kRounder, exponent = rounded - kRounder;
+  const Vec<T> rest = x - exponent * T(0.693359375) + exponent * T(2.1219444005469058277e-4);
+  Vec<T> series = splat(T(1));
+  double factorial = 1;
+  for (int n = 2; n <= kTerms; ++n) factorial *= n;
+  series *= T(1 / factorial);
+  LOWSHOT_UNROLL
+  for (int n = kTerms; n > 0; --n) factorial /= n, series = series * rest + T(1 / factorial);
+  const Vec<T> power = Vec<T>((Bits(rounded) << kFractionBits) + Bits(splat(T(1))));
+  return x < kFloor ? Vec<T>{} : series * power;
+}
+
+// The sum over a row of term(offset, count), with lanes past the end left out.
+template <class T, class Term>
+LOWSHOT_INLINE T row_sum(Index size, Term term) {
+  Vec<T> total{};
+  for_vectors<T>(size, [&](Index c, int count) __attribute__((always_inline)) {
+    const Vec<T> value = term(c, count);
+    total += count < kWidth<T> ? (first_lanes<T>(count) ? value : Vec<T>{}) : value;
+  });
+  return lane_sum<T>(total);
+}
+
+// Logits are taken relative to the best distance before they are scaled, which rounds least.
+template <class T>
+struct Softmax {
+  T scale, best, total;
+
+  // Leaves exp(logit - largest logit) in `terms`.
+  Softmax(const T* distances, Index classes, T logit_scale, T* terms) : scale(logit_scale) {
+    const T sign = scale < 0 ? 1 : -1;
+    const Vec<T> lowest = splat(-std::numeric_limits<T>::infinity());
+    Vec<T> most = lowest;
+    for_vectors<T>(classes, [&](Index c, int count) __attribute__((always_inline)) {
+      const Vec<T> value = first_lanes<T>(count) ? load(distances + c, count) * sign : lowest;
+      most = most < value ? value : most;
+    });
+    best = lane_max<T>(most) * sign;
+    const T from = best, factor = scale;
+    total = row_sum<T>(classes, [&](Index c, int count) __attribute__((always_inline)) {
+      const Vec<T> term = exp_of_negative<T>((from - load(distances + c, count)) * factor);
+      store(terms + c, term, count);
+      return term;
+    });
+  }
+};
+
+template <class T>
+struct Neighbour {
+  T key;  // the distance, or infinity for NaN
+  Index index;
+  bool operator<(const Neighbour& other) const { return key < other.key || (key == other.key && index < other.index); }
+};
+
+template <class T>
+class RowHead {
+ public:
+  RowHead(const prototypes::Problem<T>& given, Index row_index, const T* row_distances, T* row_weights)
+      : problem(given), row(row_index), classes(given.shape.classes), distances(row_distances), weights(row_weights) {}
+
+  void scores() const {
+    T *out = problem.out + row * classes, best = 0, offset = 0;
+    if (problem.head == prototypes::Head::log_softmax) {
+      const Softmax<T> softmax(distances, classes, problem.scale, weights);
+      best = softmax.best, offset = std::log(softmax.total);
+    }
+    const T scale = problem.scale;
+    for_vectors<T>(classes, [&](Index c, int count) { store(out + c, (best - load(distances + c, count)) * scale - offset, count); });
+    if (problem.distances) std::copy_n(distances, classes, problem.distances + row * classes);
+  }
+
+  void scores_backward() const {
+    const T* upstream = problem.upstream + row * classes;
+    auto given = [&](Index c, int count) { return load(upstream + c, count); };
+    if (problem.head == prototypes::Head::logits) return write_weights(0, given);
+    const Softmax<T> softmax(distances, classes, problem.scale, weights);
+    const T share = row_sum<T>(classes, given) / softmax.total;
+    write_weights(softmax.best, [&](Index c, int count) { return given(c, count) - load(weights + c, count) * share; });
+  }
+
+  void cross_entropy() const {
+    const Softmax<T> softmax(distances, classes, problem.scale, weights);
+    const T* soft = problem.soft_targets ? problem.soft_targets + row * classes : nullptr;
+    const Index label = soft ? 0 : problem.labels[row];
+    const bool valid = 0 <= label && label < classes;
+    T mass = valid ? 1 : T(NAN), excess = valid ? distances[label] - softmax.best : 0;
+    if (soft) {
+      mass = row_sum<T>(classes, [&](Index c, int count) { return load(soft + c, count); });
+      excess = row_sum<T>(classes, [&](Index c, int count) { return load(soft + c, count) * (load(distances + c, count) - softmax.best); });
+    }
+    if (problem.out) problem.out[row] = problem.scale * excess + mass * std::log(softmax.total);
+    if (!problem.query_gradient) return;
+
+    const T upstream = problem.weight * (problem.upstream ? problem.upstream[problem.upstream_is_scalar ? 0 : row] : 1);
+    const T share = mass / softmax.total;
+    write_weights(softmax.best, [&](Index c, int count) {
+      const int place = int(greater<Index>(-1, lesser<Index>(label - c, kWidth<T>)));
+      const Vec<T> hard = first_lanes<T>(place + 1) & ~first_lanes<T>(place) ? splat(T(1)) : Vec<T>{};
+      return (load(weights + c, count) * share - (soft ? load(soft + c, count) : hard)) * upstream;
+    });
+  }
+
+  void topk(Neighbour<T>* heap) const {
+    const Index k = problem.k;
+    auto neighbour = [&](Index c) { return Neighbour<T>{distances[c] == distances[c] ? distances[c] : T(INFINITY), c}; };
+    for (Index c = 0; c < k; ++c) heap[c] = neighbour(c);
+    std::make_heap(heap, heap + k);
+    for_vectors<T>(classes - k, [&](Index c, int count) {
+      unsigned closer = lanes_not_at_least<T>(load(distances + k + c, count), splat(heap[0].key), count);
+      for (; closer; closer &= closer - 1) {
+        const Neighbour<T> next = neighbour(k + c + __builtin_ctz(closer));
+        if (next < heap[0]) replace_farthest(heap, next);
+      }
+    });
+    std::sort(heap, heap + k);
+    for (Index i = 0; i < k; ++i) problem.out[row * k + i] = distances[heap[i].index], problem.nearest[row * k + i] = heap[i].index;
+  }
+
+ private:
+  const prototypes::Problem<T>& problem;
+  const Index row, classes;
+  const T* const distances;
+  T* const weights;
+
+  // `by_logit` gives the derivative by each logit. Where those sum to 0, `best` changes only the rounding.
+  template <class ByLogit>
+  LOWSHOT_INLINE void write_weights(T best, ByLogit by_logit) const {
+    const T factor = -2 * problem.scale;
+    const T by_scale = row_sum<T>(classes, [&](Index c, int count) __attribute__((always_inline)) {
+      const Vec<T> derivative = by_logit(c, count);
+      store(weights + c, derivative * factor, count);
+      return derivative * (best - load(distances + c, count));
+    });
+    if (problem.scale_gradient) problem.scale_gradient[row] = by_scale;
+  }
+
+  void replace_farthest(Neighbour<T>* heap, Neighbour<T> next) const {
+    Index at = 0;
+    for (Index child = 1; child < problem.k; at = child, child = 2 * at + 1) {
+      child += child + 1 < problem.k && heap[child] < heap[child + 1];
+      if (!(next < heap[child])) break;
+      heap[at] = heap[child];
+    }
+    heap[at] = next;
+  }
+};
+
+}  // namespace lowshot::LOWSHOT_ISA

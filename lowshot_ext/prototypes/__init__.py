@@ -1,0 +1,1 @@
+"""Class prototypes, and distances, softmax, loss and top-k against them."""

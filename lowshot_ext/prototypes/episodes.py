@@ -1,0 +1,93 @@
+"""Checks the prototype ops' arguments and brings them to the one form that backends take.
+
+Queries get the whole broadcast batch. Prototypes get it too, unless all episodes share one set.
+"""
+
+import math
+import numbers
+
+from torch import Tensor
+
+from lowshot_ext import _validation as check
+
+Scale = float | Tensor
+
+
+def _expanded(tensor: Tensor, batch: tuple[int, ...], item_axes: int) -> Tensor:
+    leading = tensor.dim() - item_axes
+    return tensor if tensor.shape[:leading] == batch else tensor.expand(*batch, *tensor.shape[leading:])
+
+
+def labelled_rows(x: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor, int]:
+    check.check_real("x", x, "[..., n, D]", 2)
+    check.check_integers("labels", labels, x)
+    num_classes = check.positive_int("num_classes", num_classes)
+    if labels.dim() == 0 or labels.shape[-1] != x.shape[-2]:
+        raise ValueError(f"labels must have shape [..., {x.shape[-2]}] to match x, got {tuple(labels.shape)}")
+    if x.shape[-1] == 0:
+        raise ValueError("x must have at least one dimension per row")
+    check.check_range("labels", labels, num_classes)
+    batch = check.broadcast("x", x.shape[:-2], "labels", labels.shape[:-1])
+    return _expanded(check.as_dtype(x, check.working_dtype(x)), batch, 2), _expanded(labels.long(), batch, 1), num_classes
+
+
+def _check_pair(queries: Tensor, prototypes: Tensor) -> tuple[int, ...]:
+    check.check_real("queries", queries, "[..., Q, D]", 2)
+    check.check_real("prototypes", prototypes, "[..., C, D]", 2, queries)
+    check.check_same_width("queries", queries, "prototypes", prototypes)
+    shape = prototypes.shape
+    if shape[-2] == 0 or shape[-1] == 0:
+        raise ValueError(f"prototypes must have at least one class and one dimension, got {tuple(shape)}")
+    return check.broadcast("queries", queries.shape[:-2], "prototypes", shape[:-2])
+
+
+def realign(queries: Tensor, prototypes: Tensor, batch: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    dtype = check.working_dtype(queries, prototypes)
+    queries, prototypes = check.as_dtype(queries, dtype), check.as_dtype(prototypes, dtype)
+    if not batch:
+        return queries, prototypes
+    shared = math.prod(prototypes.shape[:-2]) == 1
+    return _expanded(queries, batch, 2), prototypes if shared else _expanded(prototypes, batch, 2)
+
+
+def episodes(queries: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
+    return realign(queries, prototypes, _check_pair(queries, prototypes))
+
+
+def episodes_and_k(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor, int]:
+    queries, prototypes = episodes(queries, prototypes)
+    if check.positive_int("k", k) > prototypes.shape[-2]:
+        raise ValueError(f"k must be at most the number of prototypes, {prototypes.shape[-2]}, got {k}")
+    return queries, prototypes, check.positive_int("k", k)
+
+
+def episodes_and_target(
+    queries: Tensor, prototypes: Tensor, target: Tensor, reduction: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    batch = _check_pair(queries, prototypes)
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    check.check_tensor("target", target, queries)
+    soft = target.is_floating_point()
+    item = (queries.shape[-2], prototypes.shape[-2]) if soft else (queries.shape[-2],)
+    if target.shape[-len(item) :] != item:
+        raise ValueError(
+            f"target must be integers [..., {item[0]}] or probabilities [..., {item[0]}, {prototypes.shape[-2]}], "
+            f"got {target.dtype} {tuple(target.shape)}"
+        )
+    if not soft:
+        check.check_integers("target", target, queries)
+        check.check_range("target", target, prototypes.shape[-2])
+    batch = check.broadcast("queries and prototypes", batch, "target", target.shape[: -len(item)])
+    queries, prototypes = realign(queries, prototypes, batch)
+    return queries, prototypes, _expanded(check.as_dtype(target, queries.dtype) if soft else target.long(), batch, len(item))
+
+
+def split_scale(scale: Scale, queries: Tensor) -> tuple[Tensor | None, float]:
+    """A scale as a tensor with no axes, if it is one, and a number. Kernels take their product."""
+    if isinstance(scale, (float, int, numbers.Real)):
+        return None, float(scale)
+    check.check_real("scale, unless it is a number,", scale, "[]", 0)
+    if scale.numel() != 1:
+        raise ValueError(f"scale must be a number or a tensor of one element, got shape {tuple(scale.shape)}")
+    return scale.reshape(()).to(queries), 1.0

@@ -1,0 +1,131 @@
+"""Calls the compiled prototype kernels. csrc/prototypes/problem.h describes the arrays."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lowshot_ext._kernel import kernel
+from lowshot_ext._native import C, dense, large, workspace
+from lowshot_ext.prototypes import outputs
+
+_LOGITS, _LOG_SOFTMAX, _CROSS_ENTROPY, _TOPK = range(4)
+Gradients = tuple[Tensor, Tensor, Tensor]
+
+
+def _class_means(source: Tensor, labels: Tensor, classes: int, out: Tensor, backward: bool) -> Tensor:
+    sizes = math.prod(labels.shape[:-1]), labels.shape[-1], classes, out.shape[-1]
+    is_double = out.dtype == torch.float64
+    C.class_means(is_double, dense(source), dense(labels), *sizes, large(out), backward, torch.get_num_threads())
+    return out
+
+
+@kernel(outputs.means)
+def means(x: Tensor, labels: Tensor, classes: int) -> Tensor:
+    return _class_means(x, labels, classes, outputs.means(x, labels, classes), backward=False)
+
+
+@kernel(outputs.means_backward)
+def means_backward(upstream: Tensor, labels: Tensor) -> Tensor:
+    return _class_means(upstream, labels, upstream.shape[-2], outputs.means_backward(upstream, labels), backward=True)
+
+
+def _run(
+    head: int,
+    queries: Tensor,
+    prototypes: Tensor,
+    scale: Tensor | None = None,
+    number: float = 1.0,
+    *,
+    target: Tensor | None = None,
+    k: int = 0,
+    out: Tensor | None = None,
+    distances: Tensor | None = None,
+    nearest: Tensor | None = None,
+    total: Tensor | None = None,
+    upstream: Tensor | None = None,
+    weight: float = 1.0,
+    gradients: Gradients | None = None,
+) -> None:
+    *batch, classes, dimensions = prototypes.shape
+    episodes, rows = math.prod(batch), queries.numel() // dimensions
+    shape = (episodes, rows and rows // episodes, classes, dimensions, torch.get_num_threads())
+    is_double = queries.dtype == torch.float64
+    scratch = workspace(C.prototypes_workspace(is_double, shape, k, bool(gradients)), queries) if rows else None
+    if gradients and not rows:
+        gradients[1].zero_()
+    targets = (None, None) if target is None else (None, dense(target)) if target.is_floating_point() else (dense(target), None)
+    C.prototypes_run(
+        *(is_double, shape, dense(queries), dense(prototypes), scratch),
+        *(head, number if scale is None else scale.item(), *targets, k, out, distances, nearest, total),
+        *((None, False) if upstream is None else (dense(upstream), upstream.dim() == 0)),
+        weight,
+        *((large(gradients[0]), large(gradients[1]), gradients[2]) if gradients else (None, None, None)),
+    )
+
+
+@kernel(outputs.scores)
+def scores(
+    queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, normalise: bool, keep: bool
+) -> tuple[Tensor, Tensor]:
+    out, distances = outputs.scores(queries, prototypes, scale, number, normalise, keep)
+    head = _LOG_SOFTMAX if normalise else _LOGITS
+    _run(head, queries, prototypes, scale, number, out=large(out), distances=large(distances) if keep else None)
+    return out, distances
+
+
+@kernel(outputs.gradients)
+def scores_backward(
+    queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, normalise: bool, distances: Tensor, upstream: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    gradients = outputs.gradients(queries, prototypes)
+    head = _LOG_SOFTMAX if normalise else _LOGITS
+    _run(head, queries, prototypes, scale, number, distances=dense(distances), upstream=upstream, gradients=gradients)
+    return gradients
+
+
+def _loss(
+    queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, target: Tensor, reduction: str, gradients: Gradients | None
+) -> Tensor:
+    result = outputs.loss(queries, prototypes, scale, number, target, reduction)
+    out, total = (result, None) if reduction == "none" else (queries.new_empty(queries.shape[:-1]), result)
+    weight = outputs.loss_weight(queries, reduction)
+    _run(_CROSS_ENTROPY, queries, prototypes, scale, number, target=target, out=out, total=total, weight=weight, gradients=gradients)
+    return result
+
+
+@kernel(outputs.loss)
+def loss(queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, target: Tensor, reduction: str) -> Tensor:
+    return _loss(queries, prototypes, scale, number, target, reduction, None)
+
+
+@kernel(outputs.loss_and_gradients)
+def loss_and_gradients(
+    queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, target: Tensor, reduction: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    gradients = outputs.gradients(queries, prototypes)
+    return _loss(queries, prototypes, scale, number, target, reduction, gradients), *gradients
+
+
+@kernel(outputs.gradients)
+def loss_backward(
+    queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, target: Tensor, reduction: str, upstream: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    gradients, weight = outputs.gradients(queries, prototypes), outputs.loss_weight(queries, reduction)
+    _run(_CROSS_ENTROPY, queries, prototypes, scale, number, target=target, upstream=upstream, weight=weight, gradients=gradients)
+    return gradients
+
+
+@kernel(outputs.topk)
+def topk(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    out, nearest = outputs.topk(queries, prototypes, k)
+    _run(_TOPK, queries, prototypes, k=k, out=large(out), nearest=large(nearest))
+    return out, nearest
+
+
+@kernel(outputs.gradients)
+def topk_backward(queries: Tensor, prototypes: Tensor, nearest: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    gradients = outputs.gradients(queries, prototypes)
+    _run(_TOPK, queries, prototypes, k=nearest.shape[-1], nearest=dense(nearest), upstream=upstream, gradients=gradients)
+    gradients[2].zero_()
+    return gradients

@@ -1,0 +1,49 @@
+"""Allocates what the prototype kernels return, for every backend and for tracing.
+
+Each function takes its kernel's arguments. A result that was not asked for is an empty tensor.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def means(x: Tensor, _labels: Any, classes: int) -> Tensor:
+    return x.new_empty(*x.shape[:-2], classes, x.shape[-1])
+
+
+def means_backward(upstream: Tensor, labels: Tensor) -> Tensor:
+    return upstream.new_empty(*labels.shape, upstream.shape[-1])
+
+
+def scores(queries: Tensor, prototypes: Tensor, _scale: Any, _number: Any, _normalise: Any, keep: bool) -> tuple[Tensor, Tensor]:
+    """The scores, and the distances if they are to be kept for backward."""
+    shape = (*queries.shape[:-1], prototypes.shape[-2])
+    return queries.new_empty(shape), queries.new_empty(shape if keep else 0)
+
+
+def topk(queries: Tensor, _prototypes: Any, k: int) -> tuple[Tensor, Tensor]:
+    shape = (*queries.shape[:-1], k)
+    return queries.new_empty(shape), queries.new_empty(shape, dtype=torch.int64)
+
+
+def gradients(queries: Tensor, prototypes: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """For the queries, the prototypes, and the scale as a term per query."""
+    shape = queries.shape
+    return queries.new_empty(shape), prototypes.new_empty(prototypes.shape), queries.new_empty(shape[:-1])
+
+
+def loss(queries: Tensor, _prototypes: Any, _scale: Any, _number: Any, _target: Any, reduction: str) -> Tensor:
+    return queries.new_empty(queries.shape[:-1] if reduction == "none" else ())
+
+
+def loss_and_gradients(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return loss(*arguments), *gradients(*arguments)
+
+
+def loss_weight(queries: Tensor, reduction: str) -> float:
+    """What each query's loss is multiplied by. The mean of none is NaN, as in torch."""
+    if reduction != "mean":
+        return 1.0
+    return queries.shape[-1] / queries.numel() if queries.numel() else torch.nan
