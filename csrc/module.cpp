@@ -32,5 +32,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("select_isa", lowshot::select_isa);
   module.def("prefer_huge_pages", prefer_huge_pages);
   lowshot::bind_covariance(module);
+  lowshot::bind_orthogonality(module);
   lowshot::bind_prototypes(module);
 }

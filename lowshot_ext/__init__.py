@@ -14,6 +14,8 @@ from lowshot_ext.covariance.distance import (
     ky_fan_norm,
 )
 from lowshot_ext.covariance.matrix import CovarianceFunction, covariance
+from lowshot_ext.orthogonality.network import OrthogonalityPenalty
+from lowshot_ext.orthogonality.penalty import OrthogonalityPenaltyFunction, orthogonality_penalty
 from lowshot_ext.prototypes.functions import (
     ClassPrototypesFunction,
     PrototypeCrossEntropyFunction,
@@ -30,6 +32,9 @@ from lowshot_ext.prototypes.ops import (
 )
 
 __all__ = [
+    "OrthogonalityPenalty",
+    "OrthogonalityPenaltyFunction",
+    "orthogonality_penalty",
     "ClassPrototypesFunction",
     "PrototypeCrossEntropyFunction",
     "PrototypeLogitsFunction",

@@ -53,8 +53,10 @@ struct View {
   }
 };
 
-// Symmetric matrices are padded to, and stored in, square tiles of this side.
-constexpr int kTile = 8;
+// Symmetric matrices are stored in square tiles one cache line wide.
+template <class T>
+constexpr int kSymmetricTile = 64 / sizeof(T);
+constexpr int kTile = kSymmetricTile<double>;
 
 // Where a matrix product goes: data = scale * product, added to the old values on request.
 template <class T>

@@ -20,11 +20,17 @@ struct Address {
   operator T*() const { return reinterpret_cast<T*>(value); }
 };
 
+template <class Struct, class Tuple>
+Struct from_tuple(const Tuple& tuple) {
+  return std::apply([](auto... fields) { return Struct{fields...}; }, tuple);
+}
+
 // Calls body with a float or a double, for its type.
 template <class Body>
 auto with_real(bool is_double, Body body) { return is_double ? body(double{}) : body(float{}); }
 
 void bind_covariance(pybind11::module_& module);
+void bind_orthogonality(pybind11::module_& module);
 void bind_prototypes(pybind11::module_& module);
 
 }  // namespace lowshot

@@ -81,7 +81,7 @@ void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T
       for (Index j = 0; j < columns; j += kPanel<T>) {
         const int width = int(lesser<Index>(kPanel<T>, columns - j));
         Index end_row = lesser(rows, first_row + kRowBlock);
-        if (out.symmetric) end_row = lesser(end_row, round_up(j + width, kTile));
+        if (out.symmetric) end_row = lesser(end_row, round_up(j + width, kSymmetricTile<T>));
         if (end_row <= first_row) continue;
 
         View<T> panel = b.from(k, j);
@@ -91,7 +91,7 @@ void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T
           panel = {packed, kPanel<T>};
         }
         for (Index i = first_row; i < end_row; i += kTileRows) {
-          const int skip = out.symmetric ? int(greater<Index>(0, i / kTile * kTile - j)) / kWidth<T> * kWidth<T> : 0;
+          const int skip = out.symmetric ? int(greater<Index>(0, i - i % kSymmetricTile<T> - j)) : 0;
           with_constant<kTileRows>(int(lesser<Index>(kTileRows, end_row - i)), [&](auto tile_rows) {
             with_constant<kPanel<T> / kWidth<T>>(ceil_div(width - skip, kWidth<T>), [&](auto vectors) {
               multiply_tile<T, tile_rows, vectors>(steps, &a(i, k), a, panel.data + skip, panel.row_stride,

@@ -120,6 +120,17 @@ LOWSHOT_INLINE T lane_sum(Vec<T> value) {
   else return lane_sum<T, Run / 2>(value + interleave<T, Run, true>(value, value));
 }
 
+// The sum over a row of term(offset, count), with lanes past the end left out.
+template <class T, class Term>
+LOWSHOT_INLINE T row_sum(Index size, Term term) {
+  Vec<T> total{};
+  for_vectors<T>(size, [&](Index c, int count) __attribute__((always_inline)) {
+    const Vec<T> value = term(c, count);
+    total += count < kWidth<T> ? (first_lanes<T>(count) ? value : Vec<T>{}) : value;
+  });
+  return lane_sum<T>(total);
+}
+
 // NaN lanes may be ignored.
 template <class T, int Run = kWidth<T> / 2>
 LOWSHOT_INLINE T lane_max(Vec<T> value) {

@@ -9,22 +9,13 @@ using namespace covariance;
 using ShapeTuple = std::tuple<int, int, int, int, bool>;
 using SideTuple = std::tuple<Address, Address, Address, Index>;
 
-Shape to_shape(const ShapeTuple& shape) {
-  return std::apply([](auto... fields) { return Shape{fields...}; }, shape);
-}
-
-template <class T>
-Side<T> to_side(const SideTuple& side) {
-  return std::apply([](auto... fields) { return Side<T>{fields...}; }, side);
-}
-
-Index workspace_bytes(ShapeTuple shape) { return LOWSHOT_DISPATCH(covariance_workspace(to_shape(shape))); }
+Index workspace_bytes(ShapeTuple shape) { return LOWSHOT_DISPATCH(covariance_workspace(from_tuple<Shape>(shape))); }
 
 void forward(bool is_double, ShapeTuple shape, SideTuple left, SideTuple right, Index pairs, double matrix_noise,
              Address values, Address factors, Address workspace, int workers) {
   with_real(is_double, [&](auto real) {
     using T = decltype(real);
-    const Forward<T> problem{to_shape(shape), to_side<T>(left), to_side<T>(right), pairs, matrix_noise, values, factors};
+    const Forward<T> problem{from_tuple<Shape>(shape), from_tuple<Side<T>>(left), from_tuple<Side<T>>(right), pairs, matrix_noise, values, factors};
     LOWSHOT_DISPATCH(covariance_forward(problem, workspace, workers));
   });
 }
@@ -32,7 +23,7 @@ void forward(bool is_double, ShapeTuple shape, SideTuple left, SideTuple right, 
 void backward(bool is_double, ShapeTuple shape, bool for_left, Address factors, Address upstream, Address sorted_index,
               Address order, Index pairs, Index sets, Address gradient, int threads) {
   with_real(is_double, [&](auto real) {
-    const Backward<decltype(real)> problem{to_shape(shape), for_left, factors, upstream, sorted_index, order, pairs, sets, gradient};
+    const Backward<decltype(real)> problem{from_tuple<Shape>(shape), for_left, factors, upstream, sorted_index, order, pairs, sets, gradient};
     LOWSHOT_DISPATCH(covariance_backward(problem, threads));
   });
 }

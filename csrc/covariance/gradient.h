@@ -8,7 +8,7 @@ namespace lowshot::covariance {
 // The first position in the sorted index that holds `set` or more.
 template <class T>
 LOWSHOT_KERNEL Index first_pair_of(const Backward<T>& problem, Index set) {
-  if (!problem.sorted_index) return set;
+  if (!problem.sorted_index) return lesser(set, problem.pairs);  // an empty index is null too
   Index low = 0, high = problem.pairs;
   while (low < high) {
     const Index middle = (low + high) / 2;

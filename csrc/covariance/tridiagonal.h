@@ -8,7 +8,7 @@ namespace lowshot::covariance {
 
 struct Tridiagonal {
   const double* diagonal;
-  const double* off;  // off[i] couples rows i - 1 and i; off[0] is 0
+  const double* off;  // off[i] couples rows i - 1 and i; off[0] is 0 and off[size] is readable
   int size;
 };
 
@@ -172,7 +172,7 @@ template <class Block>
 LOWSHOT_KERNEL void tridiagonal_eigenpairs(Block& block, Tridiagonal t, int wanted, TridiagonalScratch scratch, Eigenpairs out) {
   constexpr int kLanes = Block::kSolveLanes;
   const int size = t.size, padded = round_up(size, kTile), lanes = round_up(wanted, kLanes);
-  const double bound = 1.001 * block.largest(0, size, [&](int i) { return fabs(t.diagonal[i]) + 2 * fabs(t.off[i]); });
+  const double bound = 1.001 * block.largest(0, size, [&](int i) { return fabs(t.diagonal[i]) + fabs(t.off[i]) + fabs(t.off[i + 1]); });
   find_shifts(block, t, bound, wanted, scratch, out.values);
 
   double *shifts = scratch.probes, *x = scratch.factors;

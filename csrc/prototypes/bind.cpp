@@ -10,12 +10,8 @@ namespace {
 using namespace prototypes;
 using ShapeTuple = std::tuple<Index, Index, Index, Index, int>;
 
-Shape to_shape(const ShapeTuple& shape) {
-  return std::apply([](auto... fields) { return Shape{fields...}; }, shape);
-}
-
 Index workspace_bytes(bool is_double, ShapeTuple shape, Index k, bool gradients) {
-  return with_real(is_double, [&](auto real) { return LOWSHOT_DISPATCH(prototypes_workspace<decltype(real)>(to_shape(shape), k, gradients)); });
+  return with_real(is_double, [&](auto real) { return LOWSHOT_DISPATCH(prototypes_workspace<decltype(real)>(from_tuple<Shape>(shape), k, gradients)); });
 }
 
 // `total` gets the sum of the losses times `weight`, added up in float64.
@@ -24,7 +20,7 @@ void run(bool is_double, ShapeTuple sizes, Address queries, Address prototypes, 
          bool upstream_is_scalar, double weight, Address query_gradient, Address prototype_gradient, Address scale_gradient) {
   with_real(is_double, [&](auto real) {
     using T = decltype(real);
-    const Problem<T> problem{to_shape(sizes), Head(head), queries, prototypes, T(scale), labels, soft_targets, k, out, distances,
+    const Problem<T> problem{from_tuple<Shape>(sizes), Head(head), queries, prototypes, T(scale), labels, soft_targets, k, out, distances,
                              nearest, upstream, upstream_is_scalar, T(weight), query_gradient, prototype_gradient, scale_gradient};
     const Index rows = problem.shape.episodes * problem.shape.queries;
     if (rows > 0) LOWSHOT_DISPATCH(prototypes_run(problem, workspace));

@@ -31,17 +31,6 @@ LOWSHOT_INLINE Vec<T> exp_of_negative(Vec<T> x) {
   return x < kFloor ? Vec<T>{} : series * power;
 }
 
-// The sum over a row of term(offset, count), with lanes past the end left out.
-template <class T, class Term>
-LOWSHOT_INLINE T row_sum(Index size, Term term) {
-  Vec<T> total{};
-  for_vectors<T>(size, [&](Index c, int count) __attribute__((always_inline)) {
-    const Vec<T> value = term(c, count);
-    total += count < kWidth<T> ? (first_lanes<T>(count) ? value : Vec<T>{}) : value;
-  });
-  return lane_sum<T>(total);
-}
-
 // Logits are taken relative to the best distance before they are scaled, which rounds least.
 template <class T>
 struct Softmax {

@@ -83,11 +83,17 @@ def episodes_and_target(
     return queries, prototypes, _expanded(check.as_dtype(target, queries.dtype) if soft else target.long(), batch, len(item))
 
 
+def checked_scale(scale: Scale) -> Scale:
+    if not isinstance(scale, Tensor):
+        if not isinstance(scale, (float, int, numbers.Real)):
+            raise TypeError(f"scale must be a number or a tensor of one element, got {type(scale).__name__}")
+        return float(scale)
+    if scale.numel() != 1 or scale.is_complex():
+        raise ValueError(f"scale must be a number or a tensor of one element, got {scale.dtype} {tuple(scale.shape)}")
+    return scale
+
+
 def split_scale(scale: Scale, queries: Tensor) -> tuple[Tensor | None, float]:
-    """A scale as a tensor with no axes, if it is one, and a number. Kernels take their product."""
-    if isinstance(scale, (float, int, numbers.Real)):
-        return None, float(scale)
-    check.check_real("scale, unless it is a number,", scale, "[]", 0)
-    if scale.numel() != 1:
-        raise ValueError(f"scale must be a number or a tensor of one element, got shape {tuple(scale.shape)}")
-    return scale.reshape(()).to(queries), 1.0
+    """The two forms in which kernels take a scale: a tensor with no axes, or else a number."""
+    scale = checked_scale(scale)
+    return (scale.reshape(()).to(queries), 1.0) if isinstance(scale, Tensor) else (None, scale)

@@ -20,8 +20,8 @@ def means(x: Tensor, labels: Tensor, classes: int) -> Tensor:
 
 def _centred(prototypes: Tensor) -> tuple[Tensor, Tensor]:
     """The prototypes about their median, which an outlier cannot move, and that median."""
-    sample = prototypes.detach()[..., :9, :].double().nan_to_num(0, 0, 0)
-    centre = sample.sort(-2).values[..., sample.shape[-2] // 2, None, :]
+    spaced = torch.arange(1, 18, 2, device=prototypes.device) * prototypes.shape[-2] // 18
+    centre = prototypes.detach().index_select(-2, spaced).double().nan_to_num(0, 0, 0).sort(-2).values[..., 4:5, :]
     return prototypes.double() - centre, centre
 
 

@@ -1,0 +1,1 @@
+"""The self-convolution orthogonality penalty."""

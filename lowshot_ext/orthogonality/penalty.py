@@ -1,0 +1,95 @@
+"""The penalty of one convolution, or of several in one kernel call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowshot_ext._backends import Backend, choose_backend, require_kernel
+from lowshot_ext._derivatives import differentiable_gradients
+from lowshot_ext._validation import as_dtype, check_tensor, working_dtype
+from lowshot_ext.orthogonality import native, torch_backend
+from lowshot_ext.orthogonality.geometry import Geometry, PerAxis, geometry
+
+# A convolution's stride, dilation and groups.
+Settings = tuple[PerAxis, PerAxis, int]
+
+
+def _geometries(weights: Sequence[Tensor], settings: Sequence[Settings]) -> list[Geometry]:
+    for weight in weights[1:]:
+        check_tensor("each weight", weight, weights[0])
+    return [geometry(weight, *setting) for weight, setting in zip(weights, settings, strict=True)]
+
+
+def _in_torch(weights: Sequence[Tensor], layouts: Sequence[Geometry]) -> Tensor:
+    return torch.stack([torch_backend.penalty(*layer) for layer in zip(weights, layouts, strict=True)])
+
+
+class OrthogonalityPenaltyFunction(torch.autograd.Function):
+    """Squared penalties [L] on a kernel: `apply([(stride, dilation, groups), ...], *weights)`.
+
+    Forward forms the gradients too, from products that would be large to keep.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, settings: Sequence[Settings], *weights: Tensor) -> Tensor:
+        ctx.layouts = _geometries(weights, settings)
+        require_kernel("orthogonality_penalty", "native", *weights)
+        dtype = working_dtype(*weights)
+        flat = [number for layout in ctx.layouts for number in layout]
+        values, *gradients = native.penalties([as_dtype(w, dtype) for w in weights], flat, any(ctx.needs_input_grad))
+        ctx.save_for_backward(*weights, *gradients)
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        saved, count = ctx.saved_tensors, len(ctx.layouts)
+        weights, gradients = saved[:count], saved[count:]
+        if torch.is_grad_enabled():
+            return None, *differentiable_gradients(lambda *ws: _in_torch(ws, ctx.layouts), upstream[0], *weights)
+        factors = upstream[0].unbind()
+        return None, *(as_dtype(gradients[i] * factors[i], weights[i].dtype) for i in range(count))
+
+
+def _root(squares: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """The square root, with value and gradient 0 where only rounding is left: its direction means nothing."""
+    filters = torch.stack([squares.new_full((), weight.shape[0]) for weight in weights])
+    zero = squares <= filters * (8 * torch.finfo(squares.dtype).eps) ** 2
+    return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def penalties(weights: Sequence[Tensor], settings: Sequence[Settings], squared: bool, backend: Backend) -> Tensor:
+    """[L] penalties, for weights on one device."""
+    if choose_backend("orthogonality_penalty", backend, *weights) == "torch":
+        squares = _in_torch(weights, _geometries(weights, settings))
+    else:
+        squares = OrthogonalityPenaltyFunction.apply(settings, *weights)
+    return squares if squared else _root(squares, weights)
+
+
+def orthogonality_penalty(
+    weight: Tensor,
+    stride: PerAxis = 1,
+    *,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    squared: bool = True,
+    backend: Backend = "auto",
+) -> Tensor:
+    """How far a convolution is from orthogonal: 0 exactly when all its singular values are 1.
+
+    With A the convolution's matrix under circular padding, this is |A A' - I|_F^2 per output
+    position, less the least value that a layer of this shape can reach.
+
+    Args:
+        weight: [N, C / groups, *kernel] with 1 to 3 kernel axes. Pass a transposed convolution's as it is.
+        stride: one integer, or one per axis.
+        dilation: likewise.
+        groups: as in the convolution.
+        squared: False gives the square root, whose gradient at 0 is 0.
+
+    Returns:
+        A scalar.
+    """
+    return penalties((weight,), ((stride, dilation, groups),), squared, backend).sum()

@@ -1,0 +1,49 @@
+"""`ops` runs each test on every backend, device and instruction set that this machine has."""
+
+import pytest
+import torch
+
+import lowshot_ext
+from lowshot_ext._native import C
+
+TARGETS = [*(f"cpu-native-{isa}" for isa in C.supported_isas()), "cpu-torch"]
+
+
+class Ops:
+    """The public ops on one target. Tests pass and get CPU tensors."""
+
+    def __init__(self, target):
+        self.device, self.backend, *_ = target.split("-")
+        self.emulated = False
+        # Sums by atomic adds, which only GPUs use, may differ in their last bits.
+        self.rounding = 1e-6 if self.device == "cuda" else 0
+
+    def require(self, op):
+        pass
+
+    def moved(self, value):
+        return value.to(self.device) if isinstance(value, torch.Tensor) else value
+
+    def __getattr__(self, name):
+        op = getattr(lowshot_ext, name)
+
+        def call(*arguments, **options):
+            options = {key: self.moved(value) for key, value in options.items()}
+            result = op(*map(self.moved, arguments), **options, backend=self.backend)
+            return tuple(part.cpu() for part in result) if isinstance(result, tuple) else result.cpu()
+
+        return call
+
+
+@pytest.fixture(params=TARGETS)
+def ops(request):
+    before = C.active_isa()
+    if request.param.startswith("cpu-native"):
+        C.select_isa(request.param.rsplit("-", 1)[1])
+    yield Ops(request.param)
+    C.select_isa(before)
+
+
+@pytest.fixture(params=[torch.float32, torch.float64], ids=["float32", "float64"])
+def dtype(request):
+    return request.param

@@ -1,0 +1,70 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import lowshot_ext as ext
+
+X, P, W, LABELS = torch.ones(6, 4), torch.ones(3, 4), torch.ones(4, 2, 3, 3), torch.arange(6) % 3
+COV, SETS = torch.ones(2, 4, 4), torch.ones(3, 6, 4)
+
+MISTAKES = [
+    (ext.covariance_distance, (X.long(), X), {}, "x must be float16"),
+    (ext.covariance_distance, (X, X.numpy()), {}, "y must be a torch.Tensor, got ndarray|plain tensors"),
+    (ext.covariance_distance, (X, X.to_sparse()), {}, "y must be a dense tensor"),
+    (ext.covariance_distance, (X, X[0]), {}, r"y must have shape \[..., k, D\]"),
+    (ext.covariance_distance, (X, X[:, :3]), {}, "x has 4 dimensions, but y has 3"),
+    (ext.covariance_distance, (X, X[:0]), {}, "y must have 1 to"),
+    (ext.covariance_distance, (X, X.to("meta")), {}, "y is on meta"),
+    (ext.covariance_distance, (COV, SETS), {}, r"x \(2,\) and y \(3,\) do not broadcast"),
+    (ext.covariance_distance, (X, X, 0), {}, "m must be at least 1"),
+    (ext.covariance_distance, (X, X, 2.5), {}, "m must be an integer"),
+    (ext.covariance_distance, (X, X), {"x_mask": torch.ones(6)}, "x_mask must be a bool"),
+    (ext.covariance_distance, (X, X), {"y_mask": torch.ones(5) > 0}, r"y_mask must have shape \[..., 6\]"),
+    (ext.covariance_distance, (X[:1, :1].expand(20_000, 20_000),) * 2, {}, "at most 16384"),
+    (ext.covariance, (X,), {"mask": LABELS}, "mask must be a bool"),
+    (ext.ky_fan_norm, (X,), {}, "a must be square"),
+    (ext.covariance_distance_to, (COV, SETS), {"pairs": torch.tensor([[2, 0]])}, r"pairs.*cov.*\[0, 2\), but holds 2"),
+    (ext.covariance_distance_to, (COV, SETS), {"pairs": torch.tensor([[0, -1]])}, "pairs.*y.*holds -1"),
+    (ext.covariance_distance_to, (COV, SETS), {"pairs": LABELS}, r"pairs must have shape \[P, 2\]"),
+    (ext.covariance_distance_to, (COV, X), {"pairs": LABELS.view(3, 2) * 0}, "y must have exactly one leading axis"),
+    (ext.orthogonality_penalty, (X,), {}, "weight must have shape"),
+    (ext.orthogonality_penalty, (W[None, None],), {}, "1-D, 2-D or 3-D"),
+    (ext.orthogonality_penalty, (W, 0), {}, "stride must be at least 1"),
+    (ext.orthogonality_penalty, (W, (1, 1, 1)), {}, "stride must be one integer or 2"),
+    (ext.orthogonality_penalty, (W,), {"groups": 3}, "groups must divide"),
+    (ext.class_prototypes, (X, LABELS, 2), {}, r"labels must lie in \[0, 2\), but holds 2"),
+    (ext.class_prototypes, (X, LABELS.float(), 3), {}, "labels must hold integers"),
+    (ext.class_prototypes, (X, LABELS[:5], 3), {}, r"labels must have shape \[..., 6\]"),
+    (ext.prototype_logits, (X, P[:, :3]), {}, "queries has 4 dimensions, but prototypes has 3"),
+    (ext.prototype_logits, (X, P[:0]), {}, "prototypes must have at least one class"),
+    (ext.prototype_logits, (X, P, torch.ones(3)), {}, "scale must be a number or a tensor of one element"),
+    (ext.prototype_cross_entropy, (X, P, LABELS - 1), {}, "target must lie in"),
+    (ext.prototype_cross_entropy, (X, P, LABELS.float()), {}, r"target must be integers \[..., 6\] or probabilities"),
+    (ext.prototype_cross_entropy, (X, P, LABELS), {"reduction": "max"}, "reduction must be"),
+    (ext.prototype_topk, (X, P, 4), {}, "k must be at most"),
+]
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize(("op", "arguments", "options", "message"), MISTAKES)
+def test_a_mistake_is_named(op, arguments, options, message, backend):
+    with pytest.raises((TypeError, ValueError, IndexError), match=message):
+        op(*arguments, **options, backend=backend)
+
+
+def test_a_named_backend_never_falls_back():
+    with pytest.raises(ValueError, match="backend must be"):
+        ext.covariance(X, backend="fast")
+    with pytest.raises(RuntimeError, match="'triton' cannot run covariance_distance"):
+        ext.covariance_distance(X, X, backend="triton")
+    with pytest.raises(RuntimeError, match=r"'native' cannot run.*meta"):
+        ext.covariance_distance(X.to("meta"), X.to("meta"), backend="native")
+    assert ext.covariance_distance(SETS.to("meta"), X.to("meta")).shape == (3,)
+
+
+def test_importing_the_ops_loads_only_torch():
+    code = "import sys, torch; old = set(sys.modules); import lowshot_ext; print(*set(sys.modules) - old)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert {name.split(".")[0] for name in loaded} - sys.stdlib_module_names <= {"lowshot_ext", "torch"}

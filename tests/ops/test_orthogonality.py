@@ -1,0 +1,180 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from torch import nn
+
+from lowshot_ext import OrthogonalityPenalty
+from tests.ops import oracles
+from tests.ops.helpers import assert_matches, value_and_gradients
+
+
+def check_layer(ops, dtype, shape, stride=1, dilation=1, groups=1):
+    assert_matches(
+        lambda w: ops.orthogonality_penalty(w, stride, dilation=dilation, groups=groups),
+        lambda w: oracles.orthogonality_penalty(w, stride, dilation, groups),
+        torch.randn(shape, dtype=dtype) * 1.5 / math.prod(shape[1:]) ** 0.5,
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ((19, 35, 3, 3), {}),
+        ((35, 19, 3, 3), {}),
+        ((20, 9, 3, 3), {"stride": 2}),
+        ((40, 3, 7, 7), {"stride": 2}),
+        ((9, 10, 5, 5), {}),
+        ((21, 1, 3, 3), {"groups": 21}),
+        ((18, 1, 5, 5), {"groups": 9, "stride": 2}),
+        ((36, 13, 3, 3), {"groups": 3}),
+        ((10, 11, 3, 3), {"dilation": 2}),
+        ((10, 4, 3, 3), {"dilation": 2, "stride": 2}),
+        ((10, 4, 3, 3), {"dilation": (3, 2), "stride": (2, 4)}),
+        ((17, 12, 1, 7), {}),
+        ((14, 12, 4, 2), {}),
+        ((12, 7, 3, 3), {"stride": (2, 1)}),
+        ((30, 3, 4, 4), {"stride": 4}),
+        ((30, 20, 1, 1), {"stride": 2}),
+        ((210, 230, 1), {}),
+        ((410, 100, 1), {}),
+        ((200, 70, 3), {}),
+        ((70, 130, 2), {}),
+        ((12, 13, 15), {}),
+        ((7, 8, 3, 3, 3), {}),
+        ((6, 2, 2, 3, 4), {"stride": (1, 2, 3), "groups": 2}),
+    ],
+)
+def test_equals_the_explicit_matrix(ops, dtype, shape, settings):
+    check_layer(ops, dtype, shape, **settings)
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 5), st.integers(1, 3), st.integers(1, 3)), min_size=1, max_size=3),
+    st.integers(1, 12),
+    st.integers(1, 12),
+    st.sampled_from([1, 1, 2, 5]),
+    st.integers(0, 999),
+)
+def test_random_layers_equal_the_explicit_matrix(ops, dtype, axes, filters, channels, groups, seed):
+    assume(groups * max(filters, channels) * math.prod((2 * ((k - 1) * d // s) + 1) * s for k, s, d in axes) < 900)
+    torch.manual_seed(seed)
+    kernel, stride, dilation = zip(*axes, strict=True)
+    check_layer(ops, dtype, (groups * filters, channels, *kernel), stride, dilation, groups)
+
+
+def test_transposed_convolution_uses_its_weight_as_it_is(ops):
+    layer = nn.ConvTranspose1d(4, 10, 4, stride=2, groups=2, bias=False).double()
+    wide = layer(torch.eye(4 * 5, dtype=torch.float64).view(-1, 4, 5))
+    matrix = (wide[..., :10] + F.pad(wide[..., 10:], (0, 8))).flatten(1)
+    expected = (matrix @ matrix.T - torch.eye(20)).square().sum() / 5
+    torch.testing.assert_close(ops.orthogonality_penalty(layer.weight, 2, groups=2), expected)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("channels", [2, 24])
+def test_identity_kernel_scores_zero(ops, dtype, stride, channels):
+    weight = nn.init.dirac_(torch.empty(channels, channels, 3, 3, dtype=dtype))
+    assert 0 <= ops.orthogonality_penalty(weight, stride) < 1e-11
+    root, (gradient,) = value_and_gradients(lambda w: ops.orthogonality_penalty(w, stride, squared=False), weight)
+    assert root == 0
+    assert not gradient.any()
+
+
+def test_isometric_first_layer_scores_zero(ops, dtype):
+    weight = torch.linalg.qr(torch.randn(64, 27, dtype=dtype)).Q.reshape(64, 3, 3, 3) / 3
+    assert 0 <= ops.orthogonality_penalty(weight) < 1e-11
+    assert ops.orthogonality_penalty(weight, squared=False) == 0
+
+
+def test_singular_layers_of_unit_filters_score_above_zero(ops):
+    assert ops.orthogonality_penalty(torch.tensor([[[1.0, 0, 1]]]) / 2**0.5).item() == pytest.approx(0.5)
+    unit = F.normalize(torch.randn(1, 36)).view(1, 4, 3, 3)
+    assert ops.orthogonality_penalty(torch.cat([unit, -unit])) >= 2
+
+
+def test_unsquared_form(ops, dtype):
+    assert_matches(
+        lambda w: ops.orthogonality_penalty(w, squared=False),
+        lambda w: oracles.orthogonality_penalty(w).sqrt(),
+        torch.randn(5, 6, 3, 3, dtype=dtype),
+    )
+
+
+def test_nan_weight_gives_nan(ops):
+    weight = torch.randn(20, 20, 3, 3)
+    weight[3, 4, 1, 1] = torch.nan
+    assert ops.orthogonality_penalty(weight).isnan()
+    assert ops.orthogonality_penalty(weight, squared=False).isnan()
+
+
+def test_descent_drives_singular_values_to_one(ops):
+    weight = (torch.randn(4, 8, 3, 3) / 8).requires_grad_()
+    optimiser = torch.optim.SGD([weight], 0.1, momentum=0.7)
+    for _ in range(120):
+        optimiser.zero_grad()
+        ops.orthogonality_penalty(weight).backward()
+        optimiser.step()
+    singular = torch.linalg.svdvals(oracles.convolution_matrix(weight.detach(), 1, 1, 1)[0])
+    assert (singular - 1).abs().max() < 1e-2
+
+
+class HomeMade(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 4, 3, 3))
+
+
+@pytest.fixture
+def model():
+    layers = nn.ModuleDict(
+        {
+            "stem": nn.Conv2d(3, 8, 3, stride=2),
+            "block": nn.Sequential(nn.Conv2d(8, 8, 3, groups=4, dilation=2), nn.BatchNorm2d(8), nn.Conv1d(8, 4, 5)),
+            "up": nn.ConvTranspose2d(8, 4, 2, stride=2),
+            "tied": nn.Conv2d(3, 8, 3, stride=2),
+            "normed": nn.utils.parametrizations.weight_norm(nn.Conv3d(2, 3, 2)),
+            "custom": HomeMade(),
+            "head": nn.Linear(4, 4),
+        }
+    )
+    layers["tied"].weight = layers["stem"].weight
+    return layers
+
+
+def test_network_sums_and_reports_its_layers(ops, model):
+    ops.require("orthogonality_penalty")
+    expected = {}
+    for name in ("stem", "block.0", "block.2", "up", "normed"):
+        layer = model.get_submodule(name)
+        expected[name] = oracles.orthogonality_penalty(layer.weight, layer.stride, layer.dilation, layer.groups)
+    gradients = torch.autograd.grad(sum(expected.values()), list(model.parameters()), allow_unused=True)
+
+    penalty = OrthogonalityPenalty(model.to(ops.device), backend=ops.backend)
+    assert penalty.left_out == {"tied": "shares its weight with stem", "custom": "HomeMade is not a torch.nn convolution"}
+    loosely = {"check_dtype": False, "check_device": False}
+    torch.testing.assert_close(penalty.per_layer(), expected, rtol=1e-5, atol=0, **loosely)
+    found = torch.autograd.grad(penalty(), list(model.parameters()), allow_unused=True)
+    torch.testing.assert_close(found, gradients, **loosely)
+
+
+def test_exclude_takes_names_wildcards_and_modules(model):
+    assert list(OrthogonalityPenalty(model, exclude=["block", model["up"], "nor*"]).layers) == ["stem"]
+    assert OrthogonalityPenalty(model, exclude="up").left_out["up"] == "excluded"
+    with pytest.raises(ValueError, match="exclude names 'stme'"):
+        OrthogonalityPenalty(model, exclude=["stme"])
+    with pytest.raises(ValueError, match="no convolution"):
+        OrthogonalityPenalty(nn.Linear(2, 2))
+
+
+def test_network_follows_its_model():
+    layer = nn.LazyConv1d(4, 3)
+    penalty = OrthogonalityPenalty(nn.Sequential(layer))
+    with pytest.raises(RuntimeError, match="layer '0' has no weight yet"):
+        penalty()
+    layer(torch.randn(1, 5, 9))
+    layer.double()
+    torch.testing.assert_close(penalty(), oracles.orthogonality_penalty(layer.weight))

@@ -1,0 +1,163 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.ops import oracles
+from tests.ops.helpers import assert_matches
+
+# Both sides of the switch from plain differences to matrix products.
+CLASSES = pytest.mark.parametrize("classes", [5, 70])
+
+
+def check_all_heads(ops, queries, prototypes, scale, reduction="mean"):
+    batch = torch.broadcast_shapes(queries.shape[:-2], prototypes.shape[:-2])
+    rows, classes = (*batch, queries.shape[-2]), prototypes.shape[-2]
+    scale = torch.tensor(scale, dtype=queries.dtype)
+    assert_matches(ops.prototype_logits, oracles.prototype_logits, queries, prototypes, scale)
+    assert_matches(ops.prototype_log_softmax, oracles.prototype_log_softmax, queries, prototypes, scale)
+    for target in (torch.randint(classes, rows), torch.rand(*rows, classes, dtype=queries.dtype) ** 8):
+        assert_matches(
+            lambda q, p, s, t=target: ops.prototype_cross_entropy(q, p, t, s, reduction=reduction),
+            lambda q, p, s, t=target: oracles.prototype_cross_entropy(q, p, t, s, reduction),
+            *(queries, prototypes, scale),
+        )
+    k = min(3, classes)
+    assert_matches(lambda q, p: ops.prototype_topk(q, p, k)[0], lambda q, p: oracles.prototype_topk(q, p, k)[0], queries, prototypes)
+
+
+@given(
+    st.sampled_from([((), ()), ((3,), (3,)), ((2, 2), ()), ((), (2,)), ((2, 1), (3,)), ((2,), (1, 1))]),
+    st.integers(2, 60),
+    st.integers(3, 90),
+    st.integers(1, 100),
+    st.sampled_from(["mean", "sum", "none"]),
+    st.integers(0, 999),
+)
+def test_random_shapes(ops, dtype, batches, rows, classes, dimensions, reduction, seed):
+    torch.manual_seed(seed)
+    queries = torch.randn(*batches[0], rows, dimensions, dtype=dtype)
+    check_all_heads(ops, queries, torch.randn(*batches[1], classes, dimensions, dtype=dtype), 2 / dimensions**0.5, reduction)
+
+
+@pytest.mark.parametrize("shape", [(1, 450, 140, 300), (1, 301, 5, 640), (9, 40, 20, 130), (1, 3, 700, 33)])
+def test_shapes_of_several_tiles_and_threads(ops, shape):
+    episodes, rows, classes, dimensions = shape
+    check_all_heads(ops, torch.randn(episodes, rows, dimensions), torch.randn(episodes, classes, dimensions), 0.05)
+
+
+@CLASSES
+@pytest.mark.parametrize(("size", "offset"), [(1, 1000), (1e-12, 0), (1e12, 0)])
+def test_offset_and_scale_keep_relative_accuracy(ops, dtype, classes, size, offset):
+    queries, prototypes = (torch.randn(rows, 48, dtype=dtype) * size + offset for rows in (30, classes))
+    check_all_heads(ops, queries, prototypes, 0.2 / size**2)
+
+
+@CLASSES
+@pytest.mark.parametrize("scale", [0.0, -0.1, 30.0])
+def test_zero_negative_and_sharp_scales(ops, classes, scale):
+    queries, prototypes = torch.randn(20, 9, dtype=torch.float64), torch.randn(classes, 9, dtype=torch.float64)
+    check_all_heads(ops, queries, prototypes, scale)
+    torch.testing.assert_close(ops.prototype_logits(queries, prototypes, scale), oracles.prototype_logits(queries, prototypes, scale))
+
+
+@CLASSES
+def test_an_outlier_spoils_no_entry(ops, classes):
+    queries, prototypes = torch.randn(40, 1), torch.randn(classes, 1)
+    queries[7], prototypes[2] = 512695, 512804
+    logits = ops.prototype_logits(queries, prototypes)
+    assert logits[7, 2] == -11881
+    torch.testing.assert_close(logits.double(), oracles.prototype_logits(queries, prototypes), rtol=1e-5, atol=0)
+    assert_matches(lambda q, p: ops.prototype_logits(q, p)[7, 2], lambda q, p: -(q[7] - p[2]).square().sum(), queries, prototypes)
+    assert [part[7].item() for part in ops.prototype_topk(queries, prototypes, 1)] == [11881, 2]
+
+
+@CLASSES
+def test_distances_are_never_negative(ops, dtype, classes):
+    prototypes = 100 * torch.randn(classes, 200, dtype=dtype)
+    logits = ops.prototype_logits(prototypes.repeat(3, 1), prototypes)
+    assert logits.max() <= 0
+    assert logits.diagonal().min() > -1e-7
+
+
+def test_two_distant_clusters(ops):
+    queries, prototypes = (torch.randn(rows, 20) + 300 * (torch.arange(rows)[:, None] % 2) for rows in (30, 40))
+    target = torch.arange(30)
+    assert_matches(
+        lambda q, p: ops.prototype_cross_entropy(q, p, target, 0.2),
+        lambda q, p: oracles.prototype_cross_entropy(q, p, target, 0.2),
+        *(queries, prototypes),
+    )
+
+
+@CLASSES
+def test_a_query_alone_equals_itself_in_a_batch(ops, classes):
+    queries, prototypes = torch.randn(300, 64) + 50, torch.randn(classes, 64) + 50
+    queries[200] = 1e6
+    alone = ops.prototype_logits(queries[17:18], prototypes)
+    torch.testing.assert_close(alone, ops.prototype_logits(queries, prototypes)[17:18], rtol=2e-6, atol=0)
+
+
+@CLASSES
+def test_nan_stays_in_its_row_or_column(ops, classes):
+    queries, prototypes = torch.randn(8, 20, 16), torch.randn(8, classes, 16)
+    queries[1, 4, 0] = prototypes[5, 3, 2] = torch.nan
+    assert torch.equal(ops.prototype_logits(queries, prototypes).isnan(), oracles.prototype_logits(queries, prototypes).isnan())
+    target = torch.zeros(20, dtype=torch.long)
+    losses = ops.prototype_cross_entropy(queries, prototypes, target, reduction="none")
+    assert torch.equal(losses.isnan(), oracles.prototype_cross_entropy(queries, prototypes, target, reduction="none").isnan())
+    distances, nearest = ops.prototype_topk(queries, prototypes, 2)
+    assert distances[5].isfinite().all()
+    assert distances[1, 4].isnan().all()
+    assert 0 <= nearest.min() <= nearest.max() < classes
+
+
+@pytest.mark.parametrize("low", [torch.float16, torch.bfloat16])
+@CLASSES
+def test_half_inputs_accumulate_in_float32(ops, low, classes):
+    logits = ops.prototype_logits(torch.full((20, 512), 12, dtype=low), torch.zeros(classes, 512, dtype=low))
+    assert logits.dtype == torch.float32
+    assert (logits == -512 * 144).all()
+
+
+@pytest.mark.parametrize("k", [1, 7, 150])
+def test_topk_is_nearest_first(ops, dtype, k):
+    queries, prototypes = torch.randn(2, 25, 3, dtype=dtype), torch.randn(150, 3, dtype=dtype)
+    (distances, nearest), expected = ops.prototype_topk(queries, prototypes, k), oracles.prototype_topk(queries, prototypes, k)
+    assert torch.equal(nearest, expected.indices)
+    torch.testing.assert_close(distances.double(), expected.values, rtol=1e-5, atol=0)
+
+
+def test_soft_targets_get_a_gradient(ops):
+    inputs = torch.randn(2, 9, 6), torch.randn(4, 6), torch.rand(9, 4)
+    assert_matches(ops.prototype_cross_entropy, oracles.prototype_cross_entropy, *inputs)
+
+
+def test_one_class_has_no_loss(ops):
+    assert ops.prototype_cross_entropy(torch.randn(4, 3), torch.randn(1, 3), torch.zeros(4, dtype=torch.long)) == 0
+
+
+@given(
+    st.sampled_from([((), ()), ((3,), (3,)), ((2, 2), ()), ((), (2,))]),
+    st.integers(1, 300),
+    st.integers(1, 40),
+    st.integers(1, 200),
+    st.integers(0, 999),
+)
+def test_class_prototypes(ops, dtype, batches, rows, classes, dimensions, seed):
+    torch.manual_seed(seed)
+    labels = torch.randint(classes, (*batches[1], rows))
+    assert_matches(
+        lambda x: ops.class_prototypes(x, labels, classes),
+        lambda x: oracles.class_prototypes(x, labels, classes),
+        torch.randn(*batches[0], rows, dimensions, dtype=dtype),
+    )
+
+
+def test_a_long_offset_class_keeps_its_digits_and_nan_stays_in_its_class(ops):
+    x, labels = torch.randn(20_000, 2) + 1000, torch.arange(20_000) % 2
+    expected = oracles.class_prototypes(x, labels, 2)[0]
+    x[1, 0] = torch.nan
+    found = ops.class_prototypes(x, labels, 2)
+    torch.testing.assert_close(found[0].double(), expected, rtol=1.2e-7, atol=0)
+    assert found.isnan().tolist() == [[False, False], [True, False]]
