@@ -9,6 +9,7 @@ from lowshot_ext._native import LOAD_PROBLEM
 
 Backend = Literal["auto", "native", "triton", "torch"]
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 OPS = (
     "covariance",
     "ky_fan_norm",
@@ -35,8 +36,12 @@ def default_backend(op: str, device: str) -> str:
     return "native" if device == "cpu" and LOAD_PROBLEM is None else "torch"
 
 
+def _device_type(tensor: Tensor) -> str:
+    return "cpu" if tensor.is_cpu else tensor.device.type
+
+
 def choose_backend(op: str, requested: str, *tensors: Tensor) -> str:
-    """Resolve "auto". A backend that is named explicitly runs or raises."""
+    """Resolve "auto"."""
     if requested == "torch":
         return requested
     if requested not in ("auto", "native", "triton"):
@@ -44,20 +49,19 @@ def choose_backend(op: str, requested: str, *tensors: Tensor) -> str:
     # Kernels read memory directly, and wrapped tensors have none.
     wrapped = torch._C._are_functorch_transforms_active()
     for tensor in tensors:
-        wrapped = wrapped or type(tensor) not in (Tensor, torch.nn.Parameter)
-    device = "cpu" if wrapped or tensors[0].is_cpu else tensors[0].device.type
+        wrapped = wrapped or type(tensor) not in _PLAIN
     if requested == "auto":
-        return "torch" if wrapped else default_backend(op, device)
+        return "torch" if wrapped else default_backend(op, _device_type(tensors[0]))
     if wrapped:
-        reason: str | None = "it takes plain tensors, not subclasses or those of torch.func; use backend='auto'"
-    else:
-        reason = _obstacle(op, requested, device)
-    if reason:
-        raise RuntimeError(f"backend {requested!r} cannot run {op}: {reason}")
+        raise RuntimeError(
+            f"backend {requested!r} cannot run {op}: it takes plain tensors, not subclasses or those of torch.func; "
+            "use backend='auto'"
+        )
     return requested
 
 
-def require_kernel(op: str, backend: str, *tensors: Tensor) -> None:
-    """Guards a public Function, which can be applied without going through `choose_backend`."""
-    if not torch.compiler.is_compiling():
-        choose_backend(op, backend, *tensors)
+def require_kernel(op: str, backend: str, tensor: Tensor) -> None:
+    """A backend that is named explicitly runs or raises. Functions call this, since users may apply them."""
+    reason = _obstacle(op, backend, _device_type(tensor))
+    if reason:
+        raise RuntimeError(f"backend {backend!r} cannot run {op}: {reason}")

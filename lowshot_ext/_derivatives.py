@@ -1,6 +1,6 @@
 """Keeps higher derivatives honest: they are right or they raise, and are never silently zero."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -66,6 +66,19 @@ def differentiable_gradients(reference: Callable[..., Tensor], upstream: Tensor,
     found = torch.autograd.grad(result, list(wanted.values()), upstream, create_graph=create_graph)
     by_position = dict(zip(wanted, found, strict=True))
     return tuple(by_position.get(i) for i in range(len(inputs)))
+
+
+def scaled(saved: Sequence[Tensor], upstream: Tensor) -> Sequence[Tensor]:
+    """Gradients that forward formed, times the upstream gradient: one number for all, or one each.
+
+    Unless the graph is retained, nothing will read them again, so they are handed over and not copied.
+    """
+    shared = upstream.dim() == 0
+    if torch.compiler.is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph():
+        return [gradient * (upstream if shared else upstream[i]) for i, gradient in enumerate(saved)]
+    if not (upstream.is_cpu and upstream.tolist() in (1, [1] * len(saved))):
+        torch._foreach_mul_(list(saved), upstream if shared else upstream.unbind())
+    return saved
 
 
 def shaped_like(gradient: Tensor, source: Tensor) -> Tensor:

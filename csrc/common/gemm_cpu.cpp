@@ -85,7 +85,7 @@ void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T
         if (end_row <= first_row) continue;
 
         View<T> panel = b.from(k, j);
-        const bool worth_packing = end_row - first_row > 4 * kTileRows && steps > 16 && b.row_stride > kPanel<T>;
+        const bool worth_packing = end_row - first_row > 4 * kTileRows && steps > 16 && b.row_stride * sizeof(T) >= 1024;
         if (b.column_stride != 1 || width % kWidth<T> || worth_packing) {
           pack_panel(steps, width, panel, packed);
           panel = {packed, kPanel<T>};

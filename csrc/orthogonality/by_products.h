@@ -25,7 +25,7 @@ struct ProductBuffers {
         value_stride(padded_stride<T>(layer.filters * layer.columns())),
         product_row(padded_stride<T>(layer.side())),
         product_stride(padded_stride<T>(product_row * layer.side())),
-        batch_channels(ceil_div<Index>(128, volume(layer.phases))),
+        batch_channels(ceil_div<Index>(256, volume(layer.phases))),
         scratch_size(padded_stride<T>(greater(2 * points * greater(kSquare * kSquare, batch_channels * volume(layer.phases)),
                                               layer.side() * (layer.by_columns() ? kRowSlab : kSlab)))),
         values(points > 1 ? arena.take<T>(points * value_stride) : nullptr),
@@ -63,7 +63,8 @@ class ByProducts {
 
   Batch<T> batch_for(int worker, Index entries) const {
     T* scratch = work.scratch + worker * work.scratch_size;
-    return {scratch, scratch + work.points * entries, entries};
+    const Cells<T> first{scratch, entries}, second{scratch + work.points * entries, entries};
+    return {first, second, first, entries};
   }
 
   T* product(Index point, Index row = 0, Index column = 0) const {
@@ -88,14 +89,13 @@ class ByProducts {
     for_channel_batches([&](Index first, Index count, Batch<T> batch) {
       const T* from = weight + first * kernel;
       if (phases == 1) {
-        transpose(count, kernel, from, kernel, batch.data, count);
+        transpose(count, kernel, from, kernel, batch.at(0), count);
       } else {
-        std::fill_n(batch.data, volume(layer.taps()) * batch.entries, T(0));
+        std::fill_n(batch.at(0), volume(layer.taps()) * batch.entries, T(0));
         for (Index t = 0; t < kernel; ++t)
           for (Index c = 0; c < count; ++c) batch.at(places[t].tap)[c * phases + places[t].phase] = from[c * kernel + t];
       }
-      transforms.evaluate(batch);
-      for (Index p = 0; p < work.points; ++p) copy(batch.at(p), batch.entries, work.values + p * work.value_stride + first * phases);
+      transforms.evaluate(batch, {work.values + first * phases, work.value_stride});
     });
   }
 
@@ -127,7 +127,7 @@ class ByProducts {
   double residual_square(Index i, Index j, bool backward, int worker) const {
     const Index rows = lesser(kSquare, side - i), width = lesser(kSquare, side - j);
     Batch<T> batch = batch_for(worker, rows * kSquare);
-    if (width < kSquare) std::fill_n(batch.data, work.points * batch.entries, T(0));
+    if (width < kSquare) std::fill_n(batch.at(0), work.points * batch.entries, T(0));
     for (Index p = 0; p < work.points; ++p) {
       for (Index r = 0; r < rows; ++r) copy(product(p, i + r, j), width, batch.at(p) + r * kSquare);
       for (Index r = 0; r < rows && i == j; ++r) batch.at(p)[r * kSquare + r] -= transforms.identity[p];
@@ -167,11 +167,10 @@ class ByProducts {
 
   void evaluate_backward(T* gradient) const {
     for_channel_batches([&](Index first, Index count, Batch<T> batch) {
-      for (Index p = 0; p < work.points; ++p)
-        copy(work.values + transforms.partner[p] * work.value_stride + first * phases, batch.entries, batch.at(p));
+      batch.cells = {work.values + first * phases, work.value_stride};
       transforms.evaluate_backward(batch);
       T* to = gradient + first * kernel;
-      if (phases == 1) return transpose(kernel, count, batch.data, count, to, kernel);
+      if (phases == 1) return transpose(kernel, count, batch.at(0), count, to, kernel);
       for (Index t = 0; t < kernel; ++t)
         for (Index c = 0; c < count; ++c) to[c * kernel + t] = batch.at(places[t].tap)[c * phases + places[t].phase];
     });

@@ -25,7 +25,7 @@ struct Layer {
   Index group_size() const { return filters * channels * volume(kernel); }
 
   // Rows and columns give the same penalty once the floor is taken off, so use the smaller side.
-  bool by_columns() const { return columns() < filters; }
+  bool by_columns() const { return columns() <= filters; }
   Index side() const { return lesser(filters, columns()); }
   Index depth() const { return greater(filters, columns()); }
 

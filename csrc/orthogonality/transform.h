@@ -17,14 +17,49 @@ inline Sizes points_for(const Sizes& taps) {
 
 inline Sizes lags_for(const Sizes& taps) { return {2 * taps[0] - 1, 2 * taps[1] - 1, 2 * taps[2] - 1}; }
 
-// A batch is [grid..., entries]. Each step reads `data` and leaves its result there, by way of `spare`.
+// A row of entries for each cell of a grid of taps, points or lags.
+template <class T>
+struct Cells {
+  T* data;
+  Index stride;
+
+  T* at(Index cell) const { return data + cell * stride; }
+};
+
+// Each step reads `cells` and leaves its result there, taking turns with the two scratch areas.
 template <class T>
 struct Batch {
-  T *data, *spare;
+  Cells<T> cells, spare, other_spare;
   Index entries;
 
-  T* at(Index cell) const { return data + cell * entries; }
+  T* at(Index cell) const { return cells.at(cell); }
 };
+
+// to[i] = sum_j matrix(i, j) from[j]. The schemes for short kernels keep their inputs in registers.
+template <class T>
+void mix_cells(View<T> matrix, Index outputs, Index inputs, Cells<T> from, Cells<T> to, Index entries) {
+  if (inputs > 5 || outputs > 5) return gemm<T>(outputs, entries, inputs, matrix, {from.data, from.stride}, {to.data, to.stride});
+  with_constant<5>(int(inputs), [&](auto input_count) {
+    with_constant<5>(int(outputs), [&](auto output_count) {
+      constexpr int kInputs = input_count, kOutputs = output_count;
+      T factors[kOutputs][kInputs];
+      for (int i = 0; i < kOutputs; ++i)
+        for (int j = 0; j < kInputs; ++j) factors[i][j] = matrix(i, j);
+      for_vectors<T>(entries, [=](Index e, int count) __attribute__((always_inline)) {
+        Vec<T> values[kInputs];
+        LOWSHOT_UNROLL
+        for (int j = 0; j < kInputs; ++j) values[j] = load(from.at(j) + e, count);
+        LOWSHOT_UNROLL
+        for (int i = 0; i < kOutputs; ++i) {
+          Vec<T> sum = values[0] * factors[i][0];
+          LOWSHOT_UNROLL
+          for (int j = 1; j < kInputs; ++j) sum += values[j] * factors[i][j];
+          store(to.at(i) + e, sum, count);
+        }
+      });
+    });
+  });
+}
 
 template <class T>
 class Transforms {
@@ -38,6 +73,8 @@ class Transforms {
       const orthogonality::Scheme scheme = orthogonality::scheme_for(taps[axis]);
       evaluation[axis].assign(scheme.evaluate.begin(), scheme.evaluate.end());
       interpolation[axis].assign(scheme.interpolate.begin(), scheme.interpolate.end());
+      for (const Index p : scheme.partner)
+        partner_evaluation[axis].insert(partner_evaluation[axis].end(), &scheme.evaluate[p * taps[axis]], &scheme.evaluate[p * taps[axis]] + taps[axis]);
       std::vector<Index> partners;
       std::vector<T> identities;
       for (std::size_t outer = 0; outer < partner.size(); ++outer) {
@@ -50,25 +87,33 @@ class Transforms {
     }
   }
 
-  void evaluate(Batch<T>& batch) const { apply(batch, evaluation, taps, points, false); }
-  void evaluate_backward(Batch<T>& batch) const { apply(batch, evaluation, points, taps, true); }
+  void evaluate(Batch<T>& batch, Cells<T> destination) const { apply(batch, evaluation, taps, points, false, &destination); }
+  // Each point's gradient is read from its partner's cell.
+  void evaluate_backward(Batch<T>& batch) const { apply(batch, partner_evaluation, points, taps, true); }
   void interpolate(Batch<T>& batch) const { apply(batch, interpolation, points, lags, false); }
   void interpolate_backward(Batch<T>& batch) const { apply(batch, interpolation, lags, points, true); }
 
  private:
   using Matrices = std::array<std::vector<T>, kAxes>;
   Sizes taps, points, lags;
-  Matrices evaluation, interpolation;
+  Matrices evaluation, partner_evaluation, interpolation;
 
-  void apply(Batch<T>& batch, const Matrices& matrices, const Sizes& from, const Sizes& to, bool transposed) const {
-    Index outer = 1, inner = orthogonality::volume(from) * batch.entries;
+  void apply(Batch<T>& batch, const Matrices& matrices, const Sizes& from, const Sizes& to, bool transposed,
+             const Cells<T>* destination = nullptr) const {
+    Index outer = 1, inner = orthogonality::volume(from);
     for (int axis = 0; axis < kAxes; outer *= to[axis++]) {
       inner /= from[axis];
       if (taps[axis] == 1) continue;
       const View<T> matrix = transposed ? View<T>{matrices[axis].data(), 1, to[axis]} : View<T>{matrices[axis].data(), from[axis]};
+      const Cells<T> in = batch.cells, out = destination && inner == 1 ? *destination : batch.spare;
+      // Cells that lie end to end are mixed as one long row.
+      const Index run = in.stride == batch.entries && out.stride == batch.entries ? inner : 1;
       for (Index o = 0; o < outer; ++o)
-        gemm<T>(to[axis], inner, from[axis], matrix, {batch.data + o * from[axis] * inner, inner}, {batch.spare + o * to[axis] * inner, inner});
-      std::swap(batch.data, batch.spare);
+        for (Index i = 0; i < inner; i += run)
+          mix_cells<T>(matrix, to[axis], from[axis], {in.at(o * from[axis] * inner + i), inner * in.stride},
+                       {out.at(o * to[axis] * inner + i), inner * out.stride}, run * batch.entries);
+      batch.cells = out;
+      std::swap(batch.spare, batch.other_spare);
     }
   }
 };

@@ -8,6 +8,9 @@ using namespace prototypes;
 
 namespace {
 
+// For one episode, allocating a workspace takes as long as the arithmetic.
+constexpr Index kStackWorkspace = 1 << 15;
+
 // Many episodes go to a thread each. A few are each split between the threads, in fixed parts
 // whose prototype gradients are then added in order.
 template <class T>
@@ -38,7 +41,7 @@ template <class T>
 Index prototypes_workspace(const Shape& shape, Index k, bool gradients) {
   Arena measure;
   Plan<T>(measure, shape, k, gradients);
-  return measure.slow_used;
+  return measure.slow_used > kStackWorkspace ? measure.slow_used : 0;
 }
 
 template <class T>
@@ -46,7 +49,8 @@ void prototypes_run(const Problem<T>& problem, char* workspace) {
   const Shape& shape = problem.shape;
   const bool gradients = problem.query_gradient;
   const Index cells = shape.classes * shape.dimensions;
-  Arena arena{workspace};
+  alignas(64) char stack[kStackWorkspace];
+  Arena arena{workspace ? workspace : stack};
   const Plan<T> plan(arena, shape, problem.k, gradients);
 
   parallel_for(shape.episodes, plan.parts > 1 ? 1 : plan.threads, [&](Index episode, int worker) {

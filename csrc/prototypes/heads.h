@@ -101,7 +101,7 @@ class RowHead {
     if (problem.out) problem.out[row] = problem.scale * excess + mass * std::log(softmax.total);
     if (!problem.query_gradient) return;
 
-    const T upstream = problem.weight * (problem.upstream ? problem.upstream[problem.upstream_is_scalar ? 0 : row] : 1);
+    const T upstream = problem.weight * (problem.upstream ? problem.upstream[row] : 1);
     const T share = mass / softmax.total;
     write_weights(softmax.best, [&](Index c, int count) {
       const int place = int(greater<Index>(-1, lesser<Index>(label - c, kWidth<T>)));

@@ -35,7 +35,6 @@ struct Problem {
 
   // Gradients are formed when `query_gradient` is given.
   const T* upstream;  // shaped like `out`; null means 1
-  bool upstream_is_scalar;
   T weight;  // multiplies `upstream` for the loss
   T* query_gradient;
   T* prototype_gradient;
@@ -54,6 +53,7 @@ struct Means {
 
 namespace lowshot {
 LOWSHOT_DECLARE_PER_ISA(
+    // 0 when the stack will do.
     template <class T> Index prototypes_workspace(const prototypes::Shape& shape, Index k, bool gradients);
     template <class T> void prototypes_run(const prototypes::Problem<T>& problem, char* workspace);
     template <class T> void class_means(const prototypes::Means<T>& problem, bool backward, int threads))

@@ -12,8 +12,8 @@ from lowshot_ext.covariance import native, torch_backend
 from lowshot_ext.covariance.pairs import Pairs, lone_matrices, stored_and_rows, two_row_sets
 
 
-def _forward(ctx: Any, op: str, pairs: Pairs, *inputs: Tensor) -> Tensor:
-    require_kernel(op, "native", *inputs)
+def _forward(ctx: Any, op: str, backend: str, pairs: Pairs, *inputs: Tensor) -> Tensor:
+    require_kernel(op, backend, inputs[0])
     left, right = pairs.left, pairs.right
     values, factors = native.distance_forward(
         *(left.data, left.mask, left.chosen, right.data, right.mask, right.chosen),
@@ -46,8 +46,8 @@ class KyFanNormFunction(_DistanceFunction):
     """`ky_fan_norm` on the native kernel: `apply(a, m)`."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, m: int = 10) -> Tensor:
-        return _forward(ctx, "ky_fan_norm", lone_matrices(a, m), a)
+    def forward(ctx: Any, a: Tensor, m: int = 10, backend: str = "native") -> Tensor:
+        return _forward(ctx, "ky_fan_norm", backend, lone_matrices(a, m), a)
 
 
 class CovarianceDistanceFunction(_DistanceFunction):
@@ -55,9 +55,9 @@ class CovarianceDistanceFunction(_DistanceFunction):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, y: Tensor, m: int = 10, x_mask: Tensor | None = None, y_mask: Tensor | None = None
+        ctx: Any, x: Tensor, y: Tensor, m: int = 10, x_mask: Tensor | None = None, y_mask: Tensor | None = None, backend: str = "native"
     ) -> Tensor:
-        return _forward(ctx, "covariance_distance", two_row_sets(x, y, m, x_mask, y_mask), x, y)
+        return _forward(ctx, "covariance_distance", backend, two_row_sets(x, y, m, x_mask, y_mask), x, y)
 
 
 class CovarianceDistanceToFunction(_DistanceFunction):
@@ -65,9 +65,9 @@ class CovarianceDistanceToFunction(_DistanceFunction):
 
     @staticmethod
     def forward(
-        ctx: Any, cov: Tensor, y: Tensor, m: int = 10, pairs: Tensor | None = None, y_mask: Tensor | None = None
+        ctx: Any, cov: Tensor, y: Tensor, m: int = 10, pairs: Tensor | None = None, y_mask: Tensor | None = None, backend: str = "native"
     ) -> Tensor:
-        return _forward(ctx, "covariance_distance_to", stored_and_rows(cov, y, m, pairs, y_mask), cov, y)
+        return _forward(ctx, "covariance_distance_to", backend, stored_and_rows(cov, y, m, pairs, y_mask), cov, y)
 
 
 def ky_fan_norm(a: Tensor, m: int = 10, *, backend: Backend = "auto") -> Tensor:
@@ -80,9 +80,10 @@ def ky_fan_norm(a: Tensor, m: int = 10, *, backend: Backend = "auto") -> Tensor:
     Returns:
         [...]
     """
-    if choose_backend("ky_fan_norm", backend, a) == "torch":
+    chosen = choose_backend("ky_fan_norm", backend, a)
+    if chosen == "torch":
         return torch_backend.distances(lone_matrices(a, m))
-    return KyFanNormFunction.apply(a, m)
+    return KyFanNormFunction.apply(a, m, chosen)
 
 
 def covariance_distance(
@@ -106,9 +107,10 @@ def covariance_distance(
     Returns:
         [...], NaN for a pair with a non-finite value.
     """
-    if choose_backend("covariance_distance", backend, x, y) == "torch":
+    chosen = choose_backend("covariance_distance", backend, x, y)
+    if chosen == "torch":
         return torch_backend.distances(two_row_sets(x, y, m, x_mask, y_mask))
-    return CovarianceDistanceFunction.apply(x, distinct(y, x), m, x_mask, y_mask)
+    return CovarianceDistanceFunction.apply(x, distinct(y, x), m, x_mask, y_mask, chosen)
 
 
 def covariance_distance_to(
@@ -132,6 +134,7 @@ def covariance_distance_to(
     Returns:
         [...] with leading axes broadcast, or [P] with `pairs`.
     """
-    if choose_backend("covariance_distance_to", backend, cov, y) == "torch":
+    chosen = choose_backend("covariance_distance_to", backend, cov, y)
+    if chosen == "torch":
         return torch_backend.distances(stored_and_rows(cov, y, m, pairs, y_mask))
-    return CovarianceDistanceToFunction.apply(cov, y, m, pairs, y_mask)
+    return CovarianceDistanceToFunction.apply(cov, y, m, pairs, y_mask, chosen)

@@ -22,9 +22,9 @@ class CovarianceFunction(torch.autograd.Function):
     """`covariance` on a kernel: `apply(x, mask)`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, mask: Tensor | None = None, backend: str = "native") -> Tensor:
         rows = _checked(x, mask)
-        require_kernel("covariance", "native", x)
+        require_kernel("covariance", backend, x)
         centred = native.centre_rows(rows.data, rows.mask)
         ctx.save_for_backward(x, mask, centred)
         ctx.batch = rows.batch
@@ -44,7 +44,7 @@ class CovarianceFunction(torch.autograd.Function):
         else:
             count = mask.sum(-1).clamp(min=1).expand(ctx.batch).reshape(-1, 1, 1)
             gradient = gradient.mul_(count.to(gradient.dtype).rsqrt())
-        return shaped_like(gradient.view(*ctx.batch, *x.shape[-2:]), x), None
+        return shaped_like(gradient.view(*ctx.batch, *x.shape[-2:]), x), None, None
 
 
 def covariance(x: Tensor, *, mask: Tensor | None = None, backend: Backend = "auto") -> Tensor:
@@ -57,7 +57,8 @@ def covariance(x: Tensor, *, mask: Tensor | None = None, backend: Backend = "aut
     Returns:
         [..., D, D]
     """
-    if choose_backend("covariance", backend, x) == "torch":
+    chosen = choose_backend("covariance", backend, x)
+    if chosen == "torch":
         rows = _checked(x, mask)
         return torch_backend.covariance(rows).view(*rows.batch, x.shape[-1], x.shape[-1])
-    return CovarianceFunction.apply(x, mask)
+    return CovarianceFunction.apply(x, mask, chosen)

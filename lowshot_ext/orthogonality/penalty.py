@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowshot_ext._backends import Backend, choose_backend, require_kernel
-from lowshot_ext._derivatives import differentiable_gradients
+from lowshot_ext._derivatives import differentiable_gradients, scaled
 from lowshot_ext._validation import as_dtype, check_tensor, working_dtype
 from lowshot_ext.orthogonality import native, torch_backend
 from lowshot_ext.orthogonality.geometry import Geometry, PerAxis, geometry
@@ -27,29 +27,31 @@ def _in_torch(weights: Sequence[Tensor], layouts: Sequence[Geometry]) -> Tensor:
 
 
 class OrthogonalityPenaltyFunction(torch.autograd.Function):
-    """Squared penalties [L] on a kernel: `apply([(stride, dilation, groups), ...], *weights)`.
+    """Squared penalties [L] on a kernel: `apply([(stride, dilation, groups), ...], backend, will_backward, *weights)`.
 
-    Forward forms the gradients too, from products that would be large to keep.
+    If `will_backward`, forward forms the gradients too, from products that would be large to keep.
     """
 
     @staticmethod
-    def forward(ctx: Any, settings: Sequence[Settings], *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, settings: Sequence[Settings], backend: str, will_backward: bool, *weights: Tensor) -> Tensor:
         ctx.layouts = _geometries(weights, settings)
-        require_kernel("orthogonality_penalty", "native", *weights)
+        require_kernel("orthogonality_penalty", backend, weights[0])
         dtype = working_dtype(*weights)
         flat = [number for layout in ctx.layouts for number in layout]
-        values, *gradients = native.penalties([as_dtype(w, dtype) for w in weights], flat, any(ctx.needs_input_grad))
+        with_gradients = will_backward and any(ctx.needs_input_grad)
+        values, *gradients = native.penalties([as_dtype(weight, dtype) for weight in weights], flat, with_gradients)
         ctx.save_for_backward(*weights, *gradients)
         return values
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         saved, count = ctx.saved_tensors, len(ctx.layouts)
-        weights, gradients = saved[:count], saved[count:]
+        weights, formed = saved[:count], saved[count:]
         if torch.is_grad_enabled():
-            return None, *differentiable_gradients(lambda *ws: _in_torch(ws, ctx.layouts), upstream[0], *weights)
-        factors = upstream[0].unbind()
-        return None, *(as_dtype(gradients[i] * factors[i], weights[i].dtype) for i in range(count))
+            gradients = differentiable_gradients(lambda *ws: _in_torch(ws, ctx.layouts), upstream[0], *weights)
+        else:
+            gradients = tuple(as_dtype(g, w.dtype) for g, w in zip(scaled(formed, upstream[0]), weights, strict=True))
+        return None, None, None, *gradients
 
 
 def _root(squares: Tensor, weights: Sequence[Tensor]) -> Tensor:
@@ -61,10 +63,11 @@ def _root(squares: Tensor, weights: Sequence[Tensor]) -> Tensor:
 
 def penalties(weights: Sequence[Tensor], settings: Sequence[Settings], squared: bool, backend: Backend) -> Tensor:
     """[L] penalties, for weights on one device."""
-    if choose_backend("orthogonality_penalty", backend, *weights) == "torch":
+    chosen = choose_backend("orthogonality_penalty", backend, *weights)
+    if chosen == "torch":
         squares = _in_torch(weights, _geometries(weights, settings))
     else:
-        squares = OrthogonalityPenaltyFunction.apply(settings, *weights)
+        squares = OrthogonalityPenaltyFunction.apply(settings, chosen, torch.is_grad_enabled(), *weights)
     return squares if squared else _root(squares, weights)
 
 

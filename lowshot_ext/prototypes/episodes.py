@@ -6,6 +6,7 @@ Queries get the whole broadcast batch. Prototypes get it too, unless all episode
 import math
 import numbers
 
+import torch
 from torch import Tensor
 
 from lowshot_ext import _validation as check
@@ -77,10 +78,9 @@ def episodes_and_target(
         )
     if not soft:
         check.check_integers("target", target, queries)
-        check.check_range("target", target, prototypes.shape[-2])
     batch = check.broadcast("queries and prototypes", batch, "target", target.shape[: -len(item)])
     queries, prototypes = realign(queries, prototypes, batch)
-    return queries, prototypes, _expanded(check.as_dtype(target, queries.dtype) if soft else target.long(), batch, len(item))
+    return queries, prototypes, _expanded(check.as_dtype(target, queries.dtype if soft else torch.int64), batch, len(item))
 
 
 def checked_scale(scale: Scale) -> Scale:
@@ -95,5 +95,7 @@ def checked_scale(scale: Scale) -> Scale:
 
 def split_scale(scale: Scale, queries: Tensor) -> tuple[Tensor | None, float]:
     """The two forms in which kernels take a scale: a tensor with no axes, or else a number."""
+    if type(scale) is float:
+        return None, scale
     scale = checked_scale(scale)
     return (scale.reshape(()).to(queries), 1.0) if isinstance(scale, Tensor) else (None, scale)

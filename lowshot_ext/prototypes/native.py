@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from lowshot_ext._kernel import kernel
-from lowshot_ext._native import C, dense, large, workspace
+from lowshot_ext._native import C, dense, dense_or_none, large, workspace
+from lowshot_ext._validation import check_range
 from lowshot_ext.prototypes import outputs
 
 _LOGITS, _LOG_SOFTMAX, _CROSS_ENTROPY, _TOPK = range(4)
@@ -51,17 +52,21 @@ def _run(
     episodes, rows = math.prod(batch), queries.numel() // dimensions
     shape = (episodes, rows and rows // episodes, classes, dimensions, torch.get_num_threads())
     is_double = queries.dtype == torch.float64
-    scratch = workspace(C.prototypes_workspace(is_double, shape, k, bool(gradients)), queries) if rows else None
+    size = rows and C.prototypes_workspace(is_double, shape, k, bool(gradients))
+    by_query, by_prototype, by_scale = gradients or (None, None, None)
     if gradients and not rows:
         gradients[1].zero_()
-    targets = (None, None) if target is None else (None, dense(target)) if target.is_floating_point() else (dense(target), None)
-    C.prototypes_run(
-        *(is_double, shape, dense(queries), dense(prototypes), scratch),
-        *(head, number if scale is None else scale.item(), *targets, k, out, distances, nearest, total),
-        *((None, False) if upstream is None else (dense(upstream), upstream.dim() == 0)),
-        weight,
-        *((large(gradients[0]), large(gradients[1]), gradients[2]) if gradients else (None, None, None)),
-    )
+    elif gradients and (rows + episodes * classes) * dimensions >= 1 << 19:
+        large(gradients[0]), large(gradients[1])
+    target = dense_or_none(target)
+    labels, soft = (target, None) if target is None or target.dtype == torch.int64 else (None, target)
+    labels_in_range = C.prototypes_run(
+        is_double, shape, dense(queries), dense(prototypes), workspace(size, queries) if size else None,
+        head, number if scale is None else scale.item(), labels, soft, k, out, distances, nearest, total,
+        dense_or_none(upstream), weight, by_query, by_prototype, None if scale is None else by_scale,
+    )  # fmt: skip
+    if labels is not None and not labels_in_range:
+        check_range("target", labels, classes)
 
 
 @kernel(outputs.scores)
@@ -78,7 +83,7 @@ def scores(
 def scores_backward(
     queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, normalise: bool, distances: Tensor, upstream: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    gradients = outputs.gradients(queries, prototypes)
+    gradients = outputs.gradients(queries, prototypes, scale)
     head = _LOG_SOFTMAX if normalise else _LOGITS
     _run(head, queries, prototypes, scale, number, distances=dense(distances), upstream=upstream, gradients=gradients)
     return gradients
@@ -88,7 +93,7 @@ def _loss(
     queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, target: Tensor, reduction: str, gradients: Gradients | None
 ) -> Tensor:
     result = outputs.loss(queries, prototypes, scale, number, target, reduction)
-    out, total = (result, None) if reduction == "none" else (queries.new_empty(queries.shape[:-1]), result)
+    out, total = (result, None) if reduction == "none" else (None, result)
     weight = outputs.loss_weight(queries, reduction)
     _run(_CROSS_ENTROPY, queries, prototypes, scale, number, target=target, out=out, total=total, weight=weight, gradients=gradients)
     return result
@@ -103,16 +108,16 @@ def loss(queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: floa
 def loss_and_gradients(
     queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, target: Tensor, reduction: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    gradients = outputs.gradients(queries, prototypes)
+    gradients = outputs.gradients(queries, prototypes, scale)
     return _loss(queries, prototypes, scale, number, target, reduction, gradients), *gradients
 
 
 @kernel(outputs.gradients)
 def loss_backward(
-    queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, target: Tensor, reduction: str, upstream: Tensor
+    queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, target: Tensor, upstream: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    gradients, weight = outputs.gradients(queries, prototypes), outputs.loss_weight(queries, reduction)
-    _run(_CROSS_ENTROPY, queries, prototypes, scale, number, target=target, upstream=upstream, weight=weight, gradients=gradients)
+    gradients = outputs.gradients(queries, prototypes, scale)
+    _run(_CROSS_ENTROPY, queries, prototypes, scale, number, target=target, upstream=upstream, gradients=gradients)
     return gradients
 
 
@@ -123,9 +128,8 @@ def topk(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return out, nearest
 
 
-@kernel(outputs.gradients)
+@kernel(outputs.topk_gradients)
 def topk_backward(queries: Tensor, prototypes: Tensor, nearest: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     gradients = outputs.gradients(queries, prototypes)
     _run(_TOPK, queries, prototypes, k=nearest.shape[-1], nearest=dense(nearest), upstream=upstream, gradients=gradients)
-    gradients[2].zero_()
     return gradients

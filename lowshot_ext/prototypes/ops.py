@@ -1,5 +1,6 @@
 """The prototype ops. Leading axes broadcast, so one call serves many episodes."""
 
+import torch
 from torch import Tensor
 
 from lowshot_ext._backends import Backend, choose_backend
@@ -19,9 +20,10 @@ def class_prototypes(x: Tensor, labels: Tensor, num_classes: int, *, backend: Ba
     Returns:
         [..., C, D]. A class with no rows gets zeros.
     """
-    if choose_backend("class_prototypes", backend, x) == "torch":
+    chosen = choose_backend("class_prototypes", backend, x)
+    if chosen == "torch":
         return torch_backend.means(*episodes.labelled_rows(x, labels, num_classes))
-    return functions.ClassPrototypesFunction.apply(x, labels, num_classes)
+    return functions.ClassPrototypesFunction.apply(x, labels, num_classes, chosen)
 
 
 def prototype_logits(queries: Tensor, prototypes: Tensor, scale: Scale = 1.0, *, backend: Backend = "auto") -> Tensor:
@@ -35,16 +37,18 @@ def prototype_logits(queries: Tensor, prototypes: Tensor, scale: Scale = 1.0, *,
     Returns:
         [..., Q, C]
     """
-    if choose_backend("prototype_logits", backend, queries, prototypes) == "torch":
+    chosen = choose_backend("prototype_logits", backend, queries, prototypes)
+    if chosen == "torch":
         return torch_backend.scores(*episodes.episodes(queries, prototypes), scale, normalise=False)
-    return functions.PrototypeLogitsFunction.apply(queries, distinct(prototypes, queries), scale)
+    return functions.PrototypeLogitsFunction.apply(queries, distinct(prototypes, queries), scale, chosen, torch.is_grad_enabled())
 
 
 def prototype_log_softmax(queries: Tensor, prototypes: Tensor, scale: Scale = 1.0, *, backend: Backend = "auto") -> Tensor:
     """`prototype_logits(queries, prototypes, scale).log_softmax(-1)` in one pass: [..., Q, C]."""
-    if choose_backend("prototype_log_softmax", backend, queries, prototypes) == "torch":
+    chosen = choose_backend("prototype_log_softmax", backend, queries, prototypes)
+    if chosen == "torch":
         return torch_backend.scores(*episodes.episodes(queries, prototypes), scale, normalise=True)
-    return functions.PrototypeLogSoftmaxFunction.apply(queries, distinct(prototypes, queries), scale)
+    return functions.PrototypeLogSoftmaxFunction.apply(queries, distinct(prototypes, queries), scale, chosen, torch.is_grad_enabled())
 
 
 def prototype_cross_entropy(
@@ -68,9 +72,10 @@ def prototype_cross_entropy(
     Returns:
         A scalar, or [..., Q] for "none".
     """
-    if choose_backend("prototype_cross_entropy", backend, queries, prototypes) == "torch":
+    chosen = choose_backend("prototype_cross_entropy", backend, queries, prototypes)
+    if chosen == "torch":
         return torch_backend.loss(*episodes.episodes_and_target(queries, prototypes, target, reduction), scale, reduction)
-    return functions.PrototypeCrossEntropyFunction.apply(queries, distinct(prototypes, queries), target, scale, reduction)
+    return functions.PrototypeCrossEntropyFunction.apply(queries, distinct(prototypes, queries), target, scale, reduction, chosen, torch.is_grad_enabled())
 
 
 def prototype_topk(queries: Tensor, prototypes: Tensor, k: int, *, backend: Backend = "auto") -> tuple[Tensor, Tensor]:
@@ -84,6 +89,7 @@ def prototype_topk(queries: Tensor, prototypes: Tensor, k: int, *, backend: Back
     Returns:
         Squared distances [..., Q, k], which are differentiable, and int64 indices [..., Q, k].
     """
-    if choose_backend("prototype_topk", backend, queries, prototypes) == "torch":
+    chosen = choose_backend("prototype_topk", backend, queries, prototypes)
+    if chosen == "torch":
         return torch_backend.topk(*episodes.episodes_and_k(queries, prototypes, k))
-    return functions.PrototypeTopkFunction.apply(queries, distinct(prototypes, queries), k)
+    return functions.PrototypeTopkFunction.apply(queries, distinct(prototypes, queries), k, chosen)

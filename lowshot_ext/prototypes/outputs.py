@@ -28,10 +28,15 @@ def topk(queries: Tensor, _prototypes: Any, k: int) -> tuple[Tensor, Tensor]:
     return queries.new_empty(shape), queries.new_empty(shape, dtype=torch.int64)
 
 
-def gradients(queries: Tensor, prototypes: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """For the queries, the prototypes, and the scale as a term per query."""
+def gradients(queries: Tensor, prototypes: Tensor, scale: Tensor | None = None, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """For the queries, the prototypes, and a scale tensor as a term per query."""
     shape = queries.shape
-    return queries.new_empty(shape), prototypes.new_empty(prototypes.shape), queries.new_empty(shape[:-1])
+    by_scale = queries.new_empty(0 if scale is None else shape[:-1])
+    return queries.new_empty(shape), prototypes.new_empty(prototypes.shape), by_scale
+
+
+def topk_gradients(queries: Tensor, prototypes: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return gradients(queries, prototypes)
 
 
 def loss(queries: Tensor, _prototypes: Any, _scale: Any, _number: Any, _target: Any, reduction: str) -> Tensor:

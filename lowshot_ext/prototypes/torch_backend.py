@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from lowshot_ext._validation import check_range
 from lowshot_ext.prototypes.episodes import Scale, split_scale
 
 _TOPK_CELLS = 1 << 22
@@ -47,6 +48,7 @@ def loss(queries: Tensor, prototypes: Tensor, target: Tensor, scale: Scale, redu
     if target.is_floating_point():
         losses = -(target * log_softmax).sum(-1)
     else:
+        check_range("target", target, log_softmax.shape[-1])
         safe = target.clamp(0, log_softmax.shape[-1] - 1)
         losses = -log_softmax.gather(-1, safe[..., None])[..., 0] * torch.where(safe == target, 1.0, torch.nan)
     return (losses.mean() if reduction == "mean" else losses.sum() if reduction == "sum" else losses).to(queries.dtype)

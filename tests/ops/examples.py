@@ -1,7 +1,7 @@
 """One small call of every op, for the tests that all must pass."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ class Example:
     shapes: Callable  # of the real-valued inputs, for a size n
     extras: Callable = lambda *inputs: ()  # the arguments that follow them
     second_derivative: bool = True
+    options: dict = field(default_factory=dict)
 
     def inputs(self, n=5, dtype=torch.float64):
         return [(torch.randn(shape, dtype=torch.float64) / 2).to(dtype).requires_grad_() for shape in self.shapes(n)]
@@ -23,7 +24,7 @@ class Example:
         op = getattr(ops, self.op)
 
         def call(*inputs):
-            result = op(*inputs, *self.extras(*inputs), **options)
+            result = op(*inputs, *self.extras(*inputs), **self.options, **options)
             return result[0] if isinstance(result, tuple) else result
 
         return call
@@ -57,6 +58,7 @@ EXAMPLES = {
     "log_softmax": Example("prototype_log_softmax", lambda n: [*episode(n), ()]),
     "loss": Example("prototype_cross_entropy", episode, loss_extras),
     "loss_many_classes": Example("prototype_cross_entropy", lambda n: [(n + 5, 2), (n + 30, 2)], loss_extras),
+    "loss_per_query": Example("prototype_cross_entropy", episode, loss_extras, options={"reduction": "none"}),
     "topk": Example("prototype_topk", episode, lambda q, p: (2,)),
 }
 
