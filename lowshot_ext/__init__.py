@@ -5,6 +5,7 @@ import pkgutil
 # Python started in a checkout imports this source folder. The binary may be in an installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from lowshot_ext._info import build_info
 from lowshot_ext.covariance.distance import (
     CovarianceDistanceFunction,
     CovarianceDistanceToFunction,
@@ -32,25 +33,26 @@ from lowshot_ext.prototypes.ops import (
 )
 
 __all__ = [
-    "OrthogonalityPenalty",
-    "OrthogonalityPenaltyFunction",
-    "orthogonality_penalty",
     "ClassPrototypesFunction",
-    "PrototypeCrossEntropyFunction",
-    "PrototypeLogitsFunction",
-    "PrototypeLogSoftmaxFunction",
-    "PrototypeTopkFunction",
-    "class_prototypes",
-    "prototype_cross_entropy",
-    "prototype_log_softmax",
-    "prototype_logits",
-    "prototype_topk",
     "CovarianceDistanceFunction",
     "CovarianceDistanceToFunction",
     "CovarianceFunction",
     "KyFanNormFunction",
+    "OrthogonalityPenalty",
+    "OrthogonalityPenaltyFunction",
+    "PrototypeCrossEntropyFunction",
+    "PrototypeLogSoftmaxFunction",
+    "PrototypeLogitsFunction",
+    "PrototypeTopkFunction",
+    "build_info",
+    "class_prototypes",
     "covariance",
     "covariance_distance",
     "covariance_distance_to",
     "ky_fan_norm",
+    "orthogonality_penalty",
+    "prototype_cross_entropy",
+    "prototype_log_softmax",
+    "prototype_logits",
+    "prototype_topk",
 ]

@@ -55,7 +55,13 @@ class CovarianceDistanceFunction(_DistanceFunction):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, y: Tensor, m: int = 10, x_mask: Tensor | None = None, y_mask: Tensor | None = None, backend: str = "native"
+        ctx: Any,
+        x: Tensor,
+        y: Tensor,
+        m: int = 10,
+        x_mask: Tensor | None = None,
+        y_mask: Tensor | None = None,
+        backend: str = "native",
     ) -> Tensor:
         return _forward(ctx, "covariance_distance", backend, two_row_sets(x, y, m, x_mask, y_mask), x, y)
 
@@ -65,7 +71,13 @@ class CovarianceDistanceToFunction(_DistanceFunction):
 
     @staticmethod
     def forward(
-        ctx: Any, cov: Tensor, y: Tensor, m: int = 10, pairs: Tensor | None = None, y_mask: Tensor | None = None, backend: str = "native"
+        ctx: Any,
+        cov: Tensor,
+        y: Tensor,
+        m: int = 10,
+        pairs: Tensor | None = None,
+        y_mask: Tensor | None = None,
+        backend: str = "native",
     ) -> Tensor:
         return _forward(ctx, "covariance_distance_to", backend, stored_and_rows(cov, y, m, pairs, y_mask), cov, y)
 

@@ -82,7 +82,10 @@ class OrthogonalityPenalty:
             weight = weight.view_as(weight) if torch.compiler.is_compiling() else weight
             by_device.setdefault(weight.device, []).append((name, weight, (layer.stride, layer.dilation, layer.groups)))
         return [
-            ([e[0] for e in entries], penalties([e[1] for e in entries], [e[2] for e in entries], self.squared, self.backend))
+            (
+                [e[0] for e in entries],
+                penalties([e[1] for e in entries], [e[2] for e in entries], self.squared, self.backend),
+            )
             for entries in by_device.values()
         ]
 

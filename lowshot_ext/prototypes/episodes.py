@@ -29,7 +29,11 @@ def labelled_rows(x: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, 
         raise ValueError("x must have at least one dimension per row")
     check.check_range("labels", labels, num_classes)
     batch = check.broadcast("x", x.shape[:-2], "labels", labels.shape[:-1])
-    return _expanded(check.as_dtype(x, check.working_dtype(x)), batch, 2), _expanded(labels.long(), batch, 1), num_classes
+    return (
+        _expanded(check.as_dtype(x, check.working_dtype(x)), batch, 2),
+        _expanded(labels.long(), batch, 1),
+        num_classes,
+    )
 
 
 def _check_pair(queries: Tensor, prototypes: Tensor) -> tuple[int, ...]:
@@ -80,7 +84,11 @@ def episodes_and_target(
         check.check_integers("target", target, queries)
     batch = check.broadcast("queries and prototypes", batch, "target", target.shape[: -len(item)])
     queries, prototypes = realign(queries, prototypes, batch)
-    return queries, prototypes, _expanded(check.as_dtype(target, queries.dtype if soft else torch.int64), batch, len(item))
+    return (
+        queries,
+        prototypes,
+        _expanded(check.as_dtype(target, queries.dtype if soft else torch.int64), batch, len(item)),
+    )
 
 
 def checked_scale(scale: Scale) -> Scale:

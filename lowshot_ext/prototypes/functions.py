@@ -31,7 +31,9 @@ def _restore(ctx: Any) -> tuple[Tensor, Tensor, Scale, list[Tensor]]:
     return queries, prototypes, ctx.scale if scale is None else scale, others
 
 
-def _for_inputs(gradients: Any, queries: Tensor, prototypes: Tensor, scale: Scale) -> tuple[Tensor, Tensor, Tensor | None]:
+def _for_inputs(
+    gradients: Any, queries: Tensor, prototypes: Tensor, scale: Scale
+) -> tuple[Tensor, Tensor, Tensor | None]:
     by_scale = gradients[2].sum().to(scale).view(scale.shape) if isinstance(scale, Tensor) else None
     return shaped_like(gradients[0], queries), shaped_like(gradients[1], prototypes), by_scale
 
@@ -52,13 +54,17 @@ class ClassPrototypesFunction(torch.autograd.Function):
         if torch.is_grad_enabled():
             # The op is linear, so any point gives its gradient.
             point = upstream[0].new_zeros(*labels.shape, ctx.shape[-1]).requires_grad_()
-            (gradient,) = differentiable_gradients(lambda x: torch_backend.means(x, labels, ctx.classes), upstream[0], point)
+            (gradient,) = differentiable_gradients(
+                lambda x: torch_backend.means(x, labels, ctx.classes), upstream[0], point
+            )
         else:
             gradient = ctx.kernels.means_backward(upstream[0], labels)
         return gradient.sum_to_size(ctx.shape).to(ctx.dtype), None, None, None
 
 
-def _scores_forward(ctx: Any, op: str, queries: Tensor, prototypes: Tensor, scale: Scale, backend: str, will_backward: bool) -> Tensor:
+def _scores_forward(
+    ctx: Any, op: str, queries: Tensor, prototypes: Tensor, scale: Scale, backend: str, will_backward: bool
+) -> Tensor:
     aligned = episodes.episodes(queries, prototypes)
     ctx.kernels, ctx.normalise = _kernels(op, backend, queries), op == "prototype_log_softmax"
     keep = will_backward and any(ctx.needs_input_grad)
@@ -87,7 +93,14 @@ class PrototypeLogitsFunction(_ScoresFunction):
     """`prototype_logits` on a kernel: `apply(queries, prototypes, scale)`."""
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, prototypes: Tensor, scale: Scale = 1.0, backend: str = "native", will_backward: bool = True) -> Tensor:
+    def forward(
+        ctx: Any,
+        queries: Tensor,
+        prototypes: Tensor,
+        scale: Scale = 1.0,
+        backend: str = "native",
+        will_backward: bool = True,
+    ) -> Tensor:
         return _scores_forward(ctx, "prototype_logits", queries, prototypes, scale, backend, will_backward)
 
 
@@ -95,7 +108,14 @@ class PrototypeLogSoftmaxFunction(_ScoresFunction):
     """`prototype_log_softmax` on a kernel: `apply(queries, prototypes, scale)`."""
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, prototypes: Tensor, scale: Scale = 1.0, backend: str = "native", will_backward: bool = True) -> Tensor:
+    def forward(
+        ctx: Any,
+        queries: Tensor,
+        prototypes: Tensor,
+        scale: Scale = 1.0,
+        backend: str = "native",
+        will_backward: bool = True,
+    ) -> Tensor:
         return _scores_forward(ctx, "prototype_log_softmax", queries, prototypes, scale, backend, will_backward)
 
 
@@ -103,7 +123,16 @@ class PrototypeCrossEntropyFunction(torch.autograd.Function):
     """`prototype_cross_entropy` on a kernel: `apply(queries, prototypes, target, scale, reduction)`."""
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, prototypes: Tensor, target: Tensor, scale: Scale = 1.0, reduction: str = "mean", backend: str = "native", will_backward: bool = True) -> Tensor:
+    def forward(
+        ctx: Any,
+        queries: Tensor,
+        prototypes: Tensor,
+        target: Tensor,
+        scale: Scale = 1.0,
+        reduction: str = "mean",
+        backend: str = "native",
+        will_backward: bool = True,
+    ) -> Tensor:
         rows, centres, full_target = episodes.episodes_and_target(queries, prototypes, target, reduction)
         ctx.kernels = _kernels("prototype_cross_entropy", backend, queries)
         ctx.reduction, ctx.batch = reduction, rows.shape[:-2]
@@ -127,7 +156,12 @@ class PrototypeCrossEntropyFunction(torch.autograd.Function):
                 checked = episodes.episodes_and_target(queries, prototypes, target, ctx.reduction)
                 return torch_backend.loss(*checked, scale, ctx.reduction)
 
-            return *differentiable_gradients(reference, upstream[0], queries, prototypes, target, scale), None, None, None
+            return (
+                *differentiable_gradients(reference, upstream[0], queries, prototypes, target, scale),
+                None,
+                None,
+                None,
+            )
         if early:
             gradients = scaled(early, upstream[0])
         else:
@@ -142,7 +176,9 @@ class PrototypeTopkFunction(torch.autograd.Function):
     """`prototype_topk` on a kernel: `apply(queries, prototypes, k)`."""
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, prototypes: Tensor, k: int, backend: str = "native") -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, queries: Tensor, prototypes: Tensor, k: int, backend: str = "native"
+    ) -> tuple[Tensor, Tensor]:
         checked = episodes.episodes_and_k(queries, prototypes, k)
         ctx.kernels = _kernels("prototype_topk", backend, queries)
         distances, nearest = ctx.kernels.topk(*checked)

@@ -81,7 +81,13 @@ def scores(
 
 @kernel(outputs.gradients)
 def scores_backward(
-    queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, normalise: bool, distances: Tensor, upstream: Tensor
+    queries: Tensor,
+    prototypes: Tensor,
+    scale: Tensor | None,
+    number: float,
+    normalise: bool,
+    distances: Tensor,
+    upstream: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     gradients = outputs.gradients(queries, prototypes, scale)
     head = _LOG_SOFTMAX if normalise else _LOGITS
@@ -90,17 +96,36 @@ def scores_backward(
 
 
 def _loss(
-    queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, target: Tensor, reduction: str, gradients: Gradients | None
+    queries: Tensor,
+    prototypes: Tensor,
+    scale: Tensor | None,
+    number: float,
+    target: Tensor,
+    reduction: str,
+    gradients: Gradients | None,
 ) -> Tensor:
     result = outputs.loss(queries, prototypes, scale, number, target, reduction)
     out, total = (result, None) if reduction == "none" else (None, result)
     weight = outputs.loss_weight(queries, reduction)
-    _run(_CROSS_ENTROPY, queries, prototypes, scale, number, target=target, out=out, total=total, weight=weight, gradients=gradients)
+    _run(
+        _CROSS_ENTROPY,
+        queries,
+        prototypes,
+        scale,
+        number,
+        target=target,
+        out=out,
+        total=total,
+        weight=weight,
+        gradients=gradients,
+    )
     return result
 
 
 @kernel(outputs.loss)
-def loss(queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, target: Tensor, reduction: str) -> Tensor:
+def loss(
+    queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, target: Tensor, reduction: str
+) -> Tensor:
     return _loss(queries, prototypes, scale, number, target, reduction, None)
 
 
@@ -129,7 +154,11 @@ def topk(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 @kernel(outputs.topk_gradients)
-def topk_backward(queries: Tensor, prototypes: Tensor, nearest: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def topk_backward(
+    queries: Tensor, prototypes: Tensor, nearest: Tensor, upstream: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     gradients = outputs.gradients(queries, prototypes)
-    _run(_TOPK, queries, prototypes, k=nearest.shape[-1], nearest=dense(nearest), upstream=upstream, gradients=gradients)
+    _run(
+        _TOPK, queries, prototypes, k=nearest.shape[-1], nearest=dense(nearest), upstream=upstream, gradients=gradients
+    )
     return gradients

@@ -40,15 +40,21 @@ def prototype_logits(queries: Tensor, prototypes: Tensor, scale: Scale = 1.0, *,
     chosen = choose_backend("prototype_logits", backend, queries, prototypes)
     if chosen == "torch":
         return torch_backend.scores(*episodes.episodes(queries, prototypes), scale, normalise=False)
-    return functions.PrototypeLogitsFunction.apply(queries, distinct(prototypes, queries), scale, chosen, torch.is_grad_enabled())
+    return functions.PrototypeLogitsFunction.apply(
+        queries, distinct(prototypes, queries), scale, chosen, torch.is_grad_enabled()
+    )
 
 
-def prototype_log_softmax(queries: Tensor, prototypes: Tensor, scale: Scale = 1.0, *, backend: Backend = "auto") -> Tensor:
+def prototype_log_softmax(
+    queries: Tensor, prototypes: Tensor, scale: Scale = 1.0, *, backend: Backend = "auto"
+) -> Tensor:
     """`prototype_logits(queries, prototypes, scale).log_softmax(-1)` in one pass: [..., Q, C]."""
     chosen = choose_backend("prototype_log_softmax", backend, queries, prototypes)
     if chosen == "torch":
         return torch_backend.scores(*episodes.episodes(queries, prototypes), scale, normalise=True)
-    return functions.PrototypeLogSoftmaxFunction.apply(queries, distinct(prototypes, queries), scale, chosen, torch.is_grad_enabled())
+    return functions.PrototypeLogSoftmaxFunction.apply(
+        queries, distinct(prototypes, queries), scale, chosen, torch.is_grad_enabled()
+    )
 
 
 def prototype_cross_entropy(
@@ -74,8 +80,12 @@ def prototype_cross_entropy(
     """
     chosen = choose_backend("prototype_cross_entropy", backend, queries, prototypes)
     if chosen == "torch":
-        return torch_backend.loss(*episodes.episodes_and_target(queries, prototypes, target, reduction), scale, reduction)
-    return functions.PrototypeCrossEntropyFunction.apply(queries, distinct(prototypes, queries), target, scale, reduction, chosen, torch.is_grad_enabled())
+        return torch_backend.loss(
+            *episodes.episodes_and_target(queries, prototypes, target, reduction), scale, reduction
+        )
+    return functions.PrototypeCrossEntropyFunction.apply(
+        queries, distinct(prototypes, queries), target, scale, reduction, chosen, torch.is_grad_enabled()
+    )
 
 
 def prototype_topk(queries: Tensor, prototypes: Tensor, k: int, *, backend: Backend = "auto") -> tuple[Tensor, Tensor]:

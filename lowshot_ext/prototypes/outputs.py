@@ -17,7 +17,9 @@ def means_backward(upstream: Tensor, labels: Tensor) -> Tensor:
     return upstream.new_empty(*labels.shape, upstream.shape[-1])
 
 
-def scores(queries: Tensor, prototypes: Tensor, _scale: Any, _number: Any, _normalise: Any, keep: bool) -> tuple[Tensor, Tensor]:
+def scores(
+    queries: Tensor, prototypes: Tensor, _scale: Any, _number: Any, _normalise: Any, keep: bool
+) -> tuple[Tensor, Tensor]:
     """The scores, and the distances if they are to be kept for backward."""
     shape = (*queries.shape[:-1], prototypes.shape[-2])
     return queries.new_empty(shape), queries.new_empty(shape if keep else 0)
@@ -28,7 +30,9 @@ def topk(queries: Tensor, _prototypes: Any, k: int) -> tuple[Tensor, Tensor]:
     return queries.new_empty(shape), queries.new_empty(shape, dtype=torch.int64)
 
 
-def gradients(queries: Tensor, prototypes: Tensor, scale: Tensor | None = None, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def gradients(
+    queries: Tensor, prototypes: Tensor, scale: Tensor | None = None, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     """For the queries, the prototypes, and a scale tensor as a term per query."""
     shape = queries.shape
     by_scale = queries.new_empty(0 if scale is None else shape[:-1])

@@ -49,7 +49,9 @@ def loss_extras(queries, prototypes):
 EXAMPLES = {
     "covariance": Example("covariance", lambda n: [(2, n, n + 1)]),
     "ky_fan_norm": Example("ky_fan_norm", lambda n: [(2, n, n)], lambda a: (2,), False),
-    "distance_few": Example("covariance_distance", lambda n: [(2, n - 1, 2 * n), (n - 2, 2 * n)], lambda x, y: (2,), False),
+    "distance_few": Example(
+        "covariance_distance", lambda n: [(2, n - 1, 2 * n), (n - 2, 2 * n)], lambda x, y: (2,), False
+    ),
     "distance_many": Example("covariance_distance", episode, lambda x, y: (2,), False),
     "distance_to": Example("covariance_distance_to", lambda n: [(n, n), (2, n + 1, n)], lambda c, y: (2,), False),
     "penalty": Example("orthogonality_penalty", lambda n: [(n - 1, n - 3, 3, 3)], lambda w: ((2, 1),)),

@@ -28,7 +28,9 @@ def test_inductor_compiles_a_loss_made_of_every_op():
     starts = [sum(counts[:i]) for i in range(len(counts))]
 
     def total(functions):
-        return lambda *xs: sum(f(*xs[i : i + n]).square().mean() for f, i, n in zip(functions, starts, counts, strict=True))
+        return lambda *xs: sum(
+            f(*xs[i : i + n]).square().mean() for f, i, n in zip(functions, starts, counts, strict=True)
+        )
 
     compiled = torch.compile(total([example.on(lowshot_ext) for example in examples]), fullgraph=True, dynamic=True)
     for size in (7, 9):
@@ -42,14 +44,18 @@ def test_masks_pairs_networks_and_repeated_inputs_compile():
     mask, pairs = torch.rand(3, 9) < 0.8, torch.tensor([[0, 1], [2, 1]])
 
     def loss(x):
-        stored = lowshot_ext.covariance_distance_to(lowshot_ext.covariance(x, mask=mask), x, 2, pairs=pairs, y_mask=mask)
+        stored = lowshot_ext.covariance_distance_to(
+            lowshot_ext.covariance(x, mask=mask), x, 2, pairs=pairs, y_mask=mask
+        )
         same = lowshot_ext.covariance_distance(x, x, x_mask=mask).sum() + lowshot_ext.prototype_logits(x, x).mean()
         return stored.sum() + same + penalty()
 
     x = torch.randn(3, 9, 30, requires_grad=True)
     leaves = (x, model[0].weight, model[1].weight)
     found, expected = torch.compile(loss, fullgraph=True, backend="aot_eager")(x), loss(x)
-    torch.testing.assert_close((found, torch.autograd.grad(found, leaves)), (expected, torch.autograd.grad(expected, leaves)))
+    torch.testing.assert_close(
+        (found, torch.autograd.grad(found, leaves)), (expected, torch.autograd.grad(expected, leaves))
+    )
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])

@@ -39,17 +39,29 @@ def decaying(rows, dimensions, dtype):
     return (torch.randn(rows, dimensions, dtype=torch.float64) / torch.arange(1, dimensions + 1)).to(dtype)
 
 
-@given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 150), st.integers(1, 30), st.booleans(), st.integers(0, 999))
+@given(
+    st.integers(1, 70), st.integers(1, 70), st.integers(1, 150), st.integers(1, 30), st.booleans(), st.integers(0, 999)
+)
 def test_random_shapes(ops, dtype, n, k, dimensions, m, flat, seed):
     torch.manual_seed(seed)
-    x, y = (torch.randn(rows, dimensions, dtype=dtype) if flat else decaying(rows, dimensions, dtype) for rows in (n, k))
+    x, y = (
+        torch.randn(rows, dimensions, dtype=dtype) if flat else decaying(rows, dimensions, dtype) for rows in (n, k)
+    )
     check_pair(ops, x, y, m)
     check_stored(ops, oracles.covariance(x).to(dtype), y, m)
 
 
 @pytest.mark.parametrize(
     ("n", "k", "dimensions", "m"),
-    [(3, 3, 16, 10), (1, 5, 16, 10), (1, 1, 16, 10), (9, 7, 4, 10), (40, 40, 512, 10), (130, 120, 260, 10), (300, 40, 260, 5)],
+    [
+        (3, 3, 16, 10),
+        (1, 5, 16, 10),
+        (1, 1, 16, 10),
+        (9, 7, 4, 10),
+        (40, 40, 512, 10),
+        (130, 120, 260, 10),
+        (300, 40, 260, 5),
+    ],
 )
 def test_edge_and_working_shapes(ops, dtype, n, k, dimensions, m):
     check_pair(ops, torch.randn(n, dimensions, dtype=dtype), torch.randn(k, dimensions, dtype=dtype), m)
@@ -95,11 +107,15 @@ def test_many_rows_keep_relative_accuracy(ops, dtype, scale, offset):
 
 
 def test_selects_by_magnitude(ops, dtype):
-    value, (gradient,) = value_and_gradients(lambda a: ops.ky_fan_norm(a, 1), torch.tensor([1, 0.5, -3], dtype=dtype).diag())
+    value, (gradient,) = value_and_gradients(
+        lambda a: ops.ky_fan_norm(a, 1), torch.tensor([1, 0.5, -3], dtype=dtype).diag()
+    )
     assert value.item() == pytest.approx(3, rel=1e-14)
     torch.testing.assert_close(gradient, torch.tensor([0, 0, -1], dtype=dtype).diag())
     axes = torch.eye(3, dtype=torch.float64) * torch.tensor([3, 1.5, 9]).double().sqrt()
-    x, y = (torch.cat([rows, -rows]).to(dtype) for rows in (axes * torch.tensor([1, 1, 0]), axes * torch.tensor([0, 0, 1])))
+    x, y = (
+        torch.cat([rows, -rows]).to(dtype) for rows in (axes * torch.tensor([1, 1, 0]), axes * torch.tensor([0, 0, 1]))
+    )
     assert ops.covariance_distance(x, y, 1).item() == pytest.approx(3, rel=1e-6)
 
 
@@ -149,7 +165,9 @@ def test_matrices_that_split(ops, dtype, kind):
 
 
 def test_norm_uses_the_symmetric_part(ops, dtype):
-    assert_matches(lambda a: ops.ky_fan_norm(a, 4), lambda a: oracles.ky_fan_norm(a, 4), torch.randn(2, 3, 37, 37, dtype=dtype))
+    assert_matches(
+        lambda a: ops.ky_fan_norm(a, 4), lambda a: oracles.ky_fan_norm(a, 4), torch.randn(2, 3, 37, 37, dtype=dtype)
+    )
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -178,9 +196,14 @@ def test_masked_rows_are_ignored_whatever_they_hold(ops, dtype, dimensions):
     def ragged(x, y):
         return torch.stack([oracles.covariance_distance(x[i, x_mask[i]], y[i, y_mask[i]], 3) for i in range(4)])
 
-    assert_matches(lambda x, y: ops.covariance_distance(x, y, 3, x_mask=x_mask, y_mask=y_mask), ragged, padded_x, padded_y)
     assert_matches(
-        lambda x, y: ops.covariance_distance_to(ops.covariance(x, mask=x_mask), y, 3, y_mask=y_mask), ragged, padded_x, padded_y
+        lambda x, y: ops.covariance_distance(x, y, 3, x_mask=x_mask, y_mask=y_mask), ragged, padded_x, padded_y
+    )
+    assert_matches(
+        lambda x, y: ops.covariance_distance_to(ops.covariance(x, mask=x_mask), y, 3, y_mask=y_mask),
+        ragged,
+        padded_x,
+        padded_y,
     )
 
 

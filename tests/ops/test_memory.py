@@ -13,7 +13,9 @@ def test_few_rows_need_no_square_buffer():
 def test_pairs_share_their_stored_covariance():
     cov, y = ext.covariance(torch.randn(1, 50, 128)), torch.randn(1, 9, 128, requires_grad=True)
     pairs = torch.zeros(600, 2, dtype=torch.long)
-    assert peak_bytes(lambda: ext.covariance_distance_to(cov, y, 3, pairs=pairs).sum().backward()) < 600 * cov.nbytes / 4
+    assert (
+        peak_bytes(lambda: ext.covariance_distance_to(cov, y, 3, pairs=pairs).sum().backward()) < 600 * cov.nbytes / 4
+    )
 
 
 def test_loss_and_topk_hold_no_queries_by_classes_array():

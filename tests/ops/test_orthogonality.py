@@ -154,7 +154,10 @@ def test_network_sums_and_reports_its_layers(ops, model):
     gradients = torch.autograd.grad(sum(expected.values()), list(model.parameters()), allow_unused=True)
 
     penalty = OrthogonalityPenalty(model.to(ops.device), backend=ops.backend)
-    assert penalty.left_out == {"tied": "shares its weight with stem", "custom": "HomeMade is not a torch.nn convolution"}
+    assert penalty.left_out == {
+        "tied": "shares its weight with stem",
+        "custom": "HomeMade is not a torch.nn convolution",
+    }
     loosely = {"check_dtype": False, "check_device": False}
     torch.testing.assert_close(penalty.per_layer(), expected, rtol=1e-5, atol=0, **loosely)
     found = torch.autograd.grad(penalty(), list(model.parameters()), allow_unused=True)

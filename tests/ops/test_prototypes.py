@@ -23,7 +23,12 @@ def check_all_heads(ops, queries, prototypes, scale, reduction="mean"):
             *(queries, prototypes, scale),
         )
     k = min(3, classes)
-    assert_matches(lambda q, p: ops.prototype_topk(q, p, k)[0], lambda q, p: oracles.prototype_topk(q, p, k)[0], queries, prototypes)
+    assert_matches(
+        lambda q, p: ops.prototype_topk(q, p, k)[0],
+        lambda q, p: oracles.prototype_topk(q, p, k)[0],
+        queries,
+        prototypes,
+    )
 
 
 @given(
@@ -37,7 +42,9 @@ def check_all_heads(ops, queries, prototypes, scale, reduction="mean"):
 def test_random_shapes(ops, dtype, batches, rows, classes, dimensions, reduction, seed):
     torch.manual_seed(seed)
     queries = torch.randn(*batches[0], rows, dimensions, dtype=dtype)
-    check_all_heads(ops, queries, torch.randn(*batches[1], classes, dimensions, dtype=dtype), 2 / dimensions**0.5, reduction)
+    check_all_heads(
+        ops, queries, torch.randn(*batches[1], classes, dimensions, dtype=dtype), 2 / dimensions**0.5, reduction
+    )
 
 
 @pytest.mark.parametrize("shape", [(1, 450, 140, 300), (1, 301, 5, 640), (9, 40, 20, 130), (1, 3, 700, 33)])
@@ -58,7 +65,9 @@ def test_offset_and_scale_keep_relative_accuracy(ops, dtype, classes, size, offs
 def test_zero_negative_and_sharp_scales(ops, classes, scale):
     queries, prototypes = torch.randn(20, 9, dtype=torch.float64), torch.randn(classes, 9, dtype=torch.float64)
     check_all_heads(ops, queries, prototypes, scale)
-    torch.testing.assert_close(ops.prototype_logits(queries, prototypes, scale), oracles.prototype_logits(queries, prototypes, scale))
+    torch.testing.assert_close(
+        ops.prototype_logits(queries, prototypes, scale), oracles.prototype_logits(queries, prototypes, scale)
+    )
 
 
 @CLASSES
@@ -68,7 +77,9 @@ def test_an_outlier_spoils_no_entry(ops, classes):
     logits = ops.prototype_logits(queries, prototypes)
     assert logits[7, 2] == -11881
     torch.testing.assert_close(logits.double(), oracles.prototype_logits(queries, prototypes), rtol=1e-5, atol=0)
-    assert_matches(lambda q, p: ops.prototype_logits(q, p)[7, 2], lambda q, p: -(q[7] - p[2]).square().sum(), queries, prototypes)
+    assert_matches(
+        lambda q, p: ops.prototype_logits(q, p)[7, 2], lambda q, p: -(q[7] - p[2]).square().sum(), queries, prototypes
+    )
     assert [part[7].item() for part in ops.prototype_topk(queries, prototypes, 1)] == [11881, 2]
 
 
@@ -102,10 +113,14 @@ def test_a_query_alone_equals_itself_in_a_batch(ops, classes):
 def test_nan_stays_in_its_row_or_column(ops, classes):
     queries, prototypes = torch.randn(8, 20, 16), torch.randn(8, classes, 16)
     queries[1, 4, 0] = prototypes[5, 3, 2] = torch.nan
-    assert torch.equal(ops.prototype_logits(queries, prototypes).isnan(), oracles.prototype_logits(queries, prototypes).isnan())
+    assert torch.equal(
+        ops.prototype_logits(queries, prototypes).isnan(), oracles.prototype_logits(queries, prototypes).isnan()
+    )
     target = torch.zeros(20, dtype=torch.long)
     losses = ops.prototype_cross_entropy(queries, prototypes, target, reduction="none")
-    assert torch.equal(losses.isnan(), oracles.prototype_cross_entropy(queries, prototypes, target, reduction="none").isnan())
+    assert torch.equal(
+        losses.isnan(), oracles.prototype_cross_entropy(queries, prototypes, target, reduction="none").isnan()
+    )
     distances, nearest = ops.prototype_topk(queries, prototypes, 2)
     assert distances[5].isfinite().all()
     assert distances[1, 4].isnan().all()
@@ -123,7 +138,10 @@ def test_half_inputs_accumulate_in_float32(ops, low, classes):
 @pytest.mark.parametrize("k", [1, 7, 150])
 def test_topk_is_nearest_first(ops, dtype, k):
     queries, prototypes = torch.randn(2, 25, 3, dtype=dtype), torch.randn(150, 3, dtype=dtype)
-    (distances, nearest), expected = ops.prototype_topk(queries, prototypes, k), oracles.prototype_topk(queries, prototypes, k)
+    (distances, nearest), expected = (
+        ops.prototype_topk(queries, prototypes, k),
+        oracles.prototype_topk(queries, prototypes, k),
+    )
     assert torch.equal(nearest, expected.indices)
     torch.testing.assert_close(distances.double(), expected.values, rtol=1e-5, atol=0)
 

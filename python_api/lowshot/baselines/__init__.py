@@ -1,0 +1,1 @@
+"""Simpler methods, to use and to compare against."""

@@ -1,0 +1,40 @@
+"""The `lowshot` command. Commands import torch only when they run, so that help is instant."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from lowshot.cli import demo, evaluate, info, models
+from lowshot.errors import InputError
+
+app = typer.Typer(help="Learn new classes from a few examples.", add_completion=False, pretty_exceptions_enable=False)
+for command in (demo.demo, models.fit, models.add, models.predict, evaluate.evaluate, info.info):
+    app.command()(command)
+
+
+def _fail(message: str, status: int) -> int:
+    print("lowshot: " + " ".join(message.splitlines()), file=sys.stderr)
+    return status
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command and return its exit status. A user's mistake is one line on standard error."""
+    try:
+        return app(list(arguments) or ["--help"], "lowshot", standalone_mode=False) or 0
+    except InputError as error:
+        return _fail(str(error), 1)
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+    except MemoryError as error:
+        return _fail(f"out of memory: {error}", 1)
+    except typer.TyperException as error:
+        return _fail(error.format_message(), 2)
+
+
+def main() -> NoReturn:
+    # A plain kill then unwinds like Ctrl-C, and removes any partial file.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,42 @@
+"""`demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from lowshot.cli.evaluate import print_results
+from lowshot.cli.options import Device, Quiet, Seed
+from lowshot.data.atomic import check_writable
+
+
+def demo(
+    output: Annotated[Path, Option("--output", "-o", help="The picture to write.")] = Path("lowshot-demo.png"),
+    episodes: Annotated[int, Option(min=0, help="CP-AAN's training episodes.")] = 600,
+    seed: Seed = 0,
+    device: Device = "auto",
+    quiet: Quiet = False,
+) -> None:
+    """Learn the digits 6 to 9 from one or five examples, given many of 0 to 5."""
+    check_writable(output)
+
+    import numpy as np
+    from sklearn.datasets import load_digits
+
+    from lowshot.cpaan.recipe import choose_recipe
+    from lowshot.devices import choose_device
+    from lowshot.evaluation.compare import fit_to_base
+    from lowshot.evaluation.digits_picture import draw_digits
+    from lowshot.evaluation.lowshot import evaluate_lowshot
+    from lowshot.evaluation.split import make_split
+    from lowshot.method import Run
+
+    print("Handwritten digits (UCI, by Alpaydin and Kaynak): 0 to 5 are base classes, and 6 to 9 are novel.")
+    split = make_split(*load_digits(return_X_y=True), np.arange(6), 5, seed)
+    methods = ["prototypes", "covariance-prior", "cpaan"]
+    models = fit_to_base(
+        split, methods, choose_recipe("default", episodes), Run(seed, not quiet), choose_device(device)
+    )
+    print_results(evaluate_lowshot(models, split, [1, 5], 40, seed), ["novel top-1", "all top-1"])
+    draw_digits(output, models["cpaan"], split, seed)
+    print(f"Wrote {output}")

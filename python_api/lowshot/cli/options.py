@@ -1,0 +1,15 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Data = Annotated[Path, Argument(metavar="DATA", help="An .npz file with arrays 'features' and 'labels'.")]
+ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A model from `lowshot fit`.")]
+Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The same seed gives the same result.")]
+RecipeName = Annotated[str, Option("--recipe", help="CP-AAN's settings: default or paper.")]
+Episodes = Annotated[int | None, Option(min=0, help="CP-AAN's training episodes, if not the recipe's.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]

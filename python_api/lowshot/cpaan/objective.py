@@ -1,0 +1,75 @@
+"""The cCov-GAN objective, equation (10) of the paper."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lowshot.cpaan.episodes import Episode
+from lowshot.cpaan.networks import Discriminator, Generator, MixtureNoise
+from lowshot.cpaan.recipe import Recipe
+from lowshot_ext import covariance_distance
+
+LOSS_NAMES = ("discriminator", "adversarial", "cycle", "covariance")
+
+
+def _adversarial_losses(
+    discriminator: Discriminator, real: Tensor, fake: Tensor, prototypes: Tensor, classes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The discriminator's loss and the generator's non-saturating one, for rows [C, n, D] of `classes` [C]."""
+    count, split = len(classes), real.shape[1]
+    logits = discriminator(torch.cat([real, fake], 1).flatten(0, 1), prototypes).unflatten(0, (count, -1))
+    # A class that was drawn twice must not compete with itself.
+    twins = (classes[:, None] == classes) & ~torch.eye(count, dtype=torch.bool, device=classes.device)
+    log_probabilities = logits.masked_fill(F.pad(twins, (0, 1))[:, None], -torch.inf).log_softmax(-1)
+    own_class = log_probabilities.diagonal(dim1=0, dim2=2)
+    return -own_class[:split].mean() - log_probabilities[:, split:, -1].mean(), -own_class[split:].mean()
+
+
+class Objective(nn.Module):
+    """Both generators, both discriminators and the losses between them."""
+
+    def __init__(self, to_novel: Generator, dimensions: int, recipe: Recipe) -> None:
+        super().__init__()
+        self.recipe = recipe
+        self.to_novel, self.to_base = to_novel, Generator(dimensions, recipe, recipe.noise_dimensions)
+        self.noise = MixtureNoise(recipe)
+        self.discriminators = nn.ModuleList([Discriminator(dimensions, recipe) for _ in ("novel", "base")])
+        self.distance: Callable[[Tensor, Tensor, int], Tensor] = covariance_distance
+
+    def forward(self, episode: Episode) -> tuple[Tensor, Tensor, Tensor]:
+        """The discriminators' loss, the generators' loss, and the terms in LOSS_NAMES."""
+        novel, base, recipe = episode.novel_prototypes, episode.base_prototypes, self.recipe
+        sizes = [episode.novel_rows.shape[2], episode.base_rows.shape[2]]
+        fake_novel = self.to_novel(episode.base_rows, base, novel)
+        noise = self.noise(episode.uniform, episode.normal)
+        returned = self.to_base(torch.cat([episode.novel_rows, fake_novel], 2), novel, base, noise)
+        fake_base, base_again = returned.split(sizes, 2)
+        novel_again = self.to_novel(fake_base, base, novel)
+        cycle = sum(
+            (a - b).square().sum(-1).mean()
+            for a, b in ((base_again, episode.base_rows), (novel_again, episode.novel_rows))
+        )
+
+        # Source rows about their own class's prototype have the covariance that the paper mixes by similarity.
+        covariance = self.distance(
+            (episode.base_rows - base).flatten(1, 2), fake_novel.flatten(1, 2), recipe.rank
+        ).mean()
+
+        numbers = torch.arange(len(novel), device=novel.device)
+        games = (
+            (episode.novel_rows.flatten(1, 2), fake_novel.flatten(1, 2), novel.flatten(0, 2), numbers),
+            (
+                episode.base_rows.flatten(0, 1),
+                fake_base.flatten(0, 1),
+                base.flatten(0, 2),
+                episode.base_classes.flatten(),
+            ),
+        )
+        on_novel, on_base = (
+            _adversarial_losses(judge, *game) for judge, game in zip(self.discriminators, games, strict=True)
+        )
+        discriminator, adversarial = on_novel[0] + on_base[0], on_novel[1] + on_base[1]
+        generator = adversarial + recipe.cycle_weight * cycle + recipe.covariance_weight * covariance
+        return discriminator, generator, torch.stack([discriminator, adversarial, cycle, covariance]).detach()

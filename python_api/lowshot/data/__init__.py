@@ -1,0 +1,1 @@
+"""Features, labels and class statistics, and the files that hold them."""

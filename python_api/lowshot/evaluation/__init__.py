@@ -1,0 +1,1 @@
+"""Compares methods on the same draws, with intervals."""
