@@ -5,6 +5,7 @@ import pkgutil
 # Python started in a checkout imports this source folder. The binary may be in an installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from lowshot_ext._backends import available_backends
 from lowshot_ext._info import build_info
 from lowshot_ext.covariance.distance import (
     CovarianceDistanceFunction,
@@ -44,6 +45,7 @@ __all__ = [
     "PrototypeLogSoftmaxFunction",
     "PrototypeLogitsFunction",
     "PrototypeTopkFunction",
+    "available_backends",
     "build_info",
     "class_prototypes",
     "covariance",

@@ -36,6 +36,13 @@ def default_backend(op: str, device: str) -> str:
     return "native" if device == "cpu" and LOAD_PROBLEM is None else "torch"
 
 
+def available_backends(op: str, device: str) -> list[str]:
+    """The backends that can run `op` on this type of device when they are named."""
+    if op not in OPS:
+        return []
+    return [*(name for name in ("native", "triton") if _obstacle(op, name, device) is None), "torch"]
+
+
 def _device_type(tensor: Tensor) -> str:
     return "cpu" if tensor.is_cpu else tensor.device.type
 

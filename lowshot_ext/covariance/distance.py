@@ -32,11 +32,13 @@ class _DistanceFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         factors, left_chosen, right_chosen, *inputs = ctx.saved_tensors
-        weights = upstream[0].detach().reshape(-1)
+        weights, rows = upstream[0].detach().reshape(-1), ctx.rows
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         for side, (source, chosen) in enumerate(zip(inputs, (left_chosen, right_chosen), strict=False)):
             if ctx.needs_input_grad[side]:
-                gradient = native.distance_backward(factors, weights, chosen, ctx.sets[side], *ctx.rows, side == 0)
+                gradient = native.distance_backward(
+                    factors, weights, chosen, ctx.sets[side], rows[0], rows[1], side == 0
+                )
                 gradient = shaped_like(gradient.view(*ctx.batches[side], *source.shape[-2:]), source)
                 gradients[side] = refuse_second_derivative(gradient, upstream[0], *inputs)
         return tuple(gradients)

@@ -32,7 +32,8 @@ def demo(
     from lowshot.method import Run
 
     print("Handwritten digits (UCI, by Alpaydin and Kaynak): 0 to 5 are base classes, and 6 to 9 are novel.")
-    split = make_split(*load_digits(return_X_y=True), np.arange(6), 5, seed)
+    features, labels = load_digits(return_X_y=True)
+    split = make_split(features, labels, np.arange(6), 5, seed)
     methods = ["prototypes", "covariance-prior", "cpaan"]
     models = fit_to_base(
         split, methods, choose_recipe("default", episodes), Run(seed, not quiet), choose_device(device)

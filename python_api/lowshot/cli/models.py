@@ -45,9 +45,7 @@ def fit(
     if checkpoint is None and model.method_.startswith("cpaan"):
         temporary.unlink(missing_ok=True)
     base, classes = len(model.base_classes_), len(model.classes_)
-    print(
-        f"Wrote {output}: {classes} classes ({base} base, {classes - base} few-shot), {model.n_features_in_} dimensions."
-    )
+    print(f"Wrote {output}: {classes} classes, {base} base and {classes - base} few-shot.")
     print(f"Method {model.method_}" + (f": {model.reason_}." if method == "auto" else "."))
 
 

@@ -1,7 +1,5 @@
 """The cCov-GAN objective, equation (10) of the paper."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,8 +12,12 @@ from lowshot_ext import covariance_distance
 LOSS_NAMES = ("discriminator", "adversarial", "cycle", "covariance")
 
 
+def _squared_error(found: Tensor, wanted: Tensor) -> Tensor:
+    return (found - wanted).square().sum(-1).mean()
+
+
 def _adversarial_losses(
-    discriminator: Discriminator, real: Tensor, fake: Tensor, prototypes: Tensor, classes: Tensor
+    discriminator: nn.Module, real: Tensor, fake: Tensor, prototypes: Tensor, classes: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The discriminator's loss and the generator's non-saturating one, for rows [C, n, D] of `classes` [C]."""
     count, split = len(classes), real.shape[1]
@@ -36,7 +38,6 @@ class Objective(nn.Module):
         self.to_novel, self.to_base = to_novel, Generator(dimensions, recipe, recipe.noise_dimensions)
         self.noise = MixtureNoise(recipe)
         self.discriminators = nn.ModuleList([Discriminator(dimensions, recipe) for _ in ("novel", "base")])
-        self.distance: Callable[[Tensor, Tensor, int], Tensor] = covariance_distance
 
     def forward(self, episode: Episode) -> tuple[Tensor, Tensor, Tensor]:
         """The discriminators' loss, the generators' loss, and the terms in LOSS_NAMES."""
@@ -47,13 +48,10 @@ class Objective(nn.Module):
         returned = self.to_base(torch.cat([episode.novel_rows, fake_novel], 2), novel, base, noise)
         fake_base, base_again = returned.split(sizes, 2)
         novel_again = self.to_novel(fake_base, base, novel)
-        cycle = sum(
-            (a - b).square().sum(-1).mean()
-            for a, b in ((base_again, episode.base_rows), (novel_again, episode.novel_rows))
-        )
+        cycle = _squared_error(base_again, episode.base_rows) + _squared_error(novel_again, episode.novel_rows)
 
         # Source rows about their own class's prototype have the covariance that the paper mixes by similarity.
-        covariance = self.distance(
+        covariance = covariance_distance(
             (episode.base_rows - base).flatten(1, 2), fake_novel.flatten(1, 2), recipe.rank
         ).mean()
 

@@ -26,7 +26,7 @@ def check_size(shape: tuple[int, ...]) -> None:
         raise InputError(f"features must have shape (rows, dimensions), got {shape}")
     if not (0 < shape[0] <= MOST_ROWS and 0 < shape[1] <= MOST_DIMENSIONS):
         raise InputError(
-            f"features must have 1 to {MOST_ROWS:,} rows of 1 to {MOST_DIMENSIONS} dimensions, got {shape[0]} x {shape[1]}"
+            f"features must have 1 to {MOST_ROWS:,} rows of 1 to {MOST_DIMENSIONS} dimensions, got {shape}"
         )
 
 

@@ -17,7 +17,7 @@ from lowshot.errors import InputError
 def checksum(description: str, tensors: dict[str, Tensor]) -> str:
     value = zlib.crc32(description.encode())
     for name in sorted(tensors):
-        value = zlib.crc32(tensors[name].detach().cpu().contiguous().numpy(), value)
+        value = zlib.crc32(tensors[name].detach().cpu().contiguous().numpy().data, value)
     return f"{value:08x}"
 
 

@@ -29,7 +29,7 @@ def _accuracies(model: Model, split: Split) -> dict[str, np.ndarray]:
     def per_class(ranks: list[Tensor], top: int) -> np.ndarray:
         return np.bincount(queries.labels, torch.cat(ranks) < top) / queries.counts.numpy()
 
-    found = {}
+    found: dict[str, np.ndarray] = {}
     for top in (1, 5):
         everywhere = per_class(among_all, top)
         found |= {f"novel top-{top}": per_class(among_novel, top)[base:], f"all top-{top}": everywhere}

@@ -1,0 +1,73 @@
+"""Benchmark results as a table and as a file. `python -m benchmarks.results FILE` prints a saved one."""
+
+import datetime
+import json
+import re
+import statistics
+import sys
+from importlib import metadata
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import cpuinfo
+import torch
+from lowshot.data.atomic import atomic_write
+
+from lowshot_ext import build_info
+
+FORMAT = 1
+Row = dict[str, Any]
+
+
+def fastest(ways: dict[str, dict[str, float]]) -> tuple[str, float]:
+    name = min(ways, key=lambda way: ways[way]["ms"])
+    return name, ways[name]["ms"]
+
+
+def speedup(row: Row) -> float:
+    return fastest(row["baselines"])[1] / fastest(row["ours"])[1]
+
+
+def table(rows: list[Row]) -> str:
+    lines = []
+    for row in (row for row in rows if row["suite"] != "sweep"):
+        lines.append(f"\n{row['op']}: {row['work']}")
+        for way, found in (row["ours"] | row["baselines"] | row["floors"]).items():
+            ratio = found["ms"] / fastest(row["ours"])[1]
+            lines.append(f"  {way:28}{found['ms']:10.4g} ms{found['peak_mb']:10.2f} MB{ratio:10.2f}x our time")
+    for op, group in groupby((row for row in rows if row["suite"] == "sweep"), lambda row: row["op"]):
+        ordered = sorted(group, key=speedup)
+        middle = statistics.median(map(speedup, ordered))
+        lines.append(f"\n{op}: {len(ordered)} shapes, median {middle:.1f}x the fastest baseline. The worst:")
+        for row in ordered[:3]:
+            name, ms = fastest(row["baselines"])
+            lines.append(f"  {speedup(row):5.2f}x  {row['work']} ({name}, {ms:.4g} ms)")
+    return "\n".join(lines)
+
+
+def machine(device: str) -> dict[str, Any]:
+    processor = cpuinfo.get_cpu_info().get("brand_raw", "unknown CPU")
+    info = {key: value for key, value in build_info().items() if key != "backends"}
+    name = torch.cuda.get_device_name() if device == "cuda" else processor
+    return {"device": name, "processor": processor, "lowshot": metadata.version("lowshot"), **info}
+
+
+def save(rows: list[Row], device: str, path: Path | None) -> Path:
+    """Replaces the rows that were run again and keeps the others, unless the machine or a version differs."""
+    about = machine(device)
+    slug = re.sub(r"[^a-z0-9.]+", "-", re.sub(r"\(\w+\)", "", about["device"].lower())).strip("-")
+    path = path or Path(__file__).parent / "results" / f"{slug}.json"
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    kept = saved["rows"] if saved.get("machine") == about and saved["format"] == FORMAT else []
+    dated = [row | {"date": str(datetime.date.today())} for row in rows]
+    merged = {(row["suite"], row["op"], row["work"]): row for row in (*kept, *dated)}
+    body = ",\n".join(map(json.dumps, sorted(merged.values(), key=lambda row: (row["suite"], row["op"]))))
+    path.parent.mkdir(exist_ok=True)
+    with atomic_write(path) as stream:
+        stream.write(f'{{"format": {FORMAT},\n"machine": {json.dumps(about)},\n"rows": [\n{body}\n]}}\n'.encode())
+    return path
+
+
+if __name__ == "__main__":
+    print(table(json.loads(Path(sys.argv[1]).read_text())["rows"]))

@@ -1,0 +1,89 @@
+from itertools import pairwise
+
+import torch
+import torchvision
+
+from benchmarks import baselines
+from benchmarks.cases import Case, Plain, each_way, leaf, random_sizes
+from lowshot_ext import orthogonality_penalty
+from lowshot_ext.orthogonality.penalty import penalties
+
+FORMS = {"conv2d": baselines.penalty_conv2d, "FFT": baselines.penalty_fft}
+
+
+def weight(shape, device):
+    return leaf(*shape, device=device, scale=(shape[1] * shape[2] * shape[3]) ** -0.5)
+
+
+def layer(filters, channels, size, stride=1, groups=1, suite="main", **options):
+    square = size == 3 and stride == groups == 1 and filters <= channels
+    others = {name: lambda w, *_, form=form: form(w, stride, groups) for name, form in FORMS.items()}
+    if square:
+        others["Toom-Cook in torch"] = Plain(lambda w, *extras: baselines.penalty_toom_cook(w.detach(), *extras[:2])[0])
+    if suite == "main":
+        others["38 bare GEMMs"] = Plain(lambda *inputs: torch.bmm(*inputs[3:5], out=inputs[5]), floor=True)
+
+    def inputs(setting):
+        operands = torch.randn(3, 38 * (suite == "main"), filters, filters, device=setting.device)
+        matrices = [matrix.to(setting.device) for matrix in baselines.TOOM_COOK]
+        return weight((filters * groups, channels, size, size), setting.device), *matrices, *operands
+
+    def ours(w, *_, backend):
+        return orthogonality_penalty(w, stride, groups=groups, backend=backend)
+
+    work = f"{filters * groups} x {channels} x {size} x {size}"
+    work += f", stride {stride}" * (stride > 1) + f", {groups} groups" * (groups > 1)
+    return Case("orthogonality_penalty", work, inputs, ours, others, suite=suite, **options)
+
+
+def network(name, layers):
+    """`layers()` gives each convolution's weight shape, stride and groups."""
+
+    def inputs(setting):
+        shapes, strides, groups = zip(*layers(), strict=True)
+        return strides, groups, *(weight(shape, setting.device) for shape in shapes)
+
+    def ours(strides, groups, *weights, backend):
+        return penalties(weights, [(s, 1, g) for s, g in zip(strides, groups, strict=True)], True, backend).sum()
+
+    def summed(form):
+        return lambda strides, groups, *weights: sum(map(form, weights, strides, groups))
+
+    return Case("orthogonality_penalty", name, inputs, ours, {name: summed(form) for name, form in FORMS.items()})
+
+
+def resnet12():
+    for narrow, wide in pairwise((3, 64, 160, 320, 640)):
+        for shape in ((wide, narrow, 3, 3), (wide, wide, 3, 3), (wide, wide, 3, 3), (wide, narrow, 1, 1)):
+            yield shape, 1, 1
+
+
+def layers_of(build):
+    return lambda: [
+        (m.weight.shape, m.stride[0], m.groups) for m in build().modules() if isinstance(m, torch.nn.Conv2d)
+    ]
+
+
+def affordable(filters, channels, size, stride, groups):
+    return groups * filters**2 * channels * size**4 / stride**2 < 1e9
+
+
+CASES = [
+    *(layer(n, n, 3, devices=["cpu"], compiled=["conv2d", "Toom-Cook in torch"]) for n in (64, 128, 160, 320)),
+    layer(512, 512, 3, devices=["cpu"]),
+    layer(640, 640, 3, compiled=["conv2d", "Toom-Cook in torch"]),
+    network("ResNet-12", resnet12),
+    network("ResNet-50", layers_of(torchvision.models.resnet50)),
+    network("MobileNetV3-Large", layers_of(torchvision.models.mobilenet_v3_large)),
+    network("ConvNeXt-T", layers_of(torchvision.models.convnext_tiny)),
+    *(
+        layer(n, c, size, stride, groups if groups > 8 else 1, "sweep")
+        for n, c, size, stride, groups in random_sizes("layer", affordable, (1, 700), (1, 700), (1, 7), (1, 3), (1, 64))
+    ),
+    layer(4, 5, 3, suite="rehearsal"),
+]
+
+
+@each_way(CASES)
+def test_penalty(measure):
+    measure(tolerance=1e-3)

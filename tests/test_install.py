@@ -1,0 +1,68 @@
+"""The product works outside the checkout, from an sdist's wheel and from a git URL."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PACKAGED = ["csrc", "lowshot_ext", "python_api", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"]
+PIP_INSTALL = [sys.executable, "-m", "pip", "install", "--no-index", "--no-build-isolation", "--no-deps"]
+
+pytestmark = pytest.mark.slow
+
+
+def run(*command, cwd, **variables):
+    result = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    folder = tmp_path / "a checkout"
+    folder.mkdir()
+    for name in PACKAGED:
+        if (ROOT / name).is_dir():
+            shutil.copytree(
+                ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.so", "__pycache__", "*.egg-info")
+            )
+        else:
+            shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def check_installed_copy(site, cwd):
+    where = run(
+        sys.executable, "-c", "import lowshot, lowshot_ext._C as C; print(lowshot, C)", cwd=cwd, PYTHONPATH=str(site)
+    )
+    assert where.count(str(site)) == 2
+    assert "cpaan" in run(site / "bin" / "lowshot", "demo", "--episodes", "5", cwd=cwd, PYTHONPATH=str(site))
+    assert (cwd / "lowshot-demo.png").exists()
+
+
+def test_wheel_built_from_the_sdist(checkout, tmp_path):
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=checkout, LOWSHOT_CUDA="0")
+    site = tmp_path / "site"
+    run(*PIP_INSTALL, "--target", site, *checkout.glob("dist/*.whl"), cwd=tmp_path)
+    check_installed_copy(site, tmp_path)
+
+    # Python started in the checkout finds the installed binary, until the sources change.
+    probe = [sys.executable, "-c", "import lowshot_ext as e; print(e.build_info()['backends']['ky_fan_norm']['cpu'])"]
+    assert run(*probe, cwd=checkout, PYTHONPATH=str(site)).strip() == "native"
+    (checkout / "csrc" / "new.h").write_text("// changed")
+    assert "built from other sources" in run(*probe, cwd=checkout, PYTHONPATH=str(site))
+
+
+def test_git_url(checkout, tmp_path):
+    for arguments in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m."],
+    ):
+        run("git", *arguments, cwd=checkout)
+    run(*PIP_INSTALL, "--target", tmp_path / "site", f"git+{checkout.as_uri()}", cwd=tmp_path, LOWSHOT_CUDA="0")
+    check_installed_copy(tmp_path / "site", tmp_path)
