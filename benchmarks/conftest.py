@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
+import lowshot_ext
 from benchmarks import results
 from benchmarks.cases import OURS, Plain, Setting, with_backward
 from benchmarks.memory import peak_bytes
-from lowshot_ext import available_backends
 
 MEASURED = pytest.StashKey[dict]()
 
@@ -21,6 +21,7 @@ def pytest_addoption(parser):
     parser.addoption("--features", help="an .npz of real features with 20 or more classes of 300 rows")
     parser.addoption("--seconds", type=float, default=0.5, help="time spent on each way")
     parser.addoption("--no-compile", action="store_true", help="leave out the torch.compile baselines")
+    parser.addoption("--only-compiled", action="store_true", help="run only the cases that have such baselines")
     parser.addoption(
         "--results", type=Path, help="the JSON file to update; by default benchmarks/results/<device>.json"
     )
@@ -34,11 +35,12 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     option, chosen = metafunc.config.option, []
     for case in metafunc.definition.get_closest_marker("cases").args[0]:
-        if case.suite in option.suite.split(",") and option.device in case.devices:
+        wanted = case.suite in option.suite.split(",") and (case.compiled or not option.only_compiled)
+        if wanted and option.device in case.devices:
             ways = [way for way in case.ways() if not (option.no_compile and way.startswith("compiled"))]
             # On a GPU, what `auto` should pick is the question, so each backend is timed by name.
-            if option.device == "cuda" or case.suite == "rehearsal":
-                ways[:1] = [f"{OURS} {backend}" for backend in available_backends(case.op, option.device)] or [OURS]
+            if (option.device == "cuda" or case.suite == "rehearsal") and hasattr(lowshot_ext, case.op):
+                ways[:1] = [f"{OURS} {backend}" for backend in lowshot_ext.available_backends(case.op, option.device)]
             chosen += [pytest.param(case, way, id=f"{case.op}, {case.work}, {way}") for way in ways]
     metafunc.parametrize(("case", "way"), chosen)
 

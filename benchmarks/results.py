@@ -53,19 +53,29 @@ def machine(device: str) -> dict[str, Any]:
     return {"device": name, "processor": processor, "lowshot": metadata.version("lowshot"), **info}
 
 
-def save(rows: list[Row], device: str, path: Path | None) -> Path:
-    """Replaces the rows that were run again and keeps the others, unless the machine or a version differs."""
-    about = machine(device)
+def default_path(about: dict[str, Any], folder: Path | None = None) -> Path:
     slug = re.sub(r"[^a-z0-9.]+", "-", re.sub(r"\(\w+\)", "", about["device"].lower())).strip("-")
-    path = path or Path(__file__).parent / "results" / f"{slug}.json"
+    return (folder or Path(__file__).parent / "results") / f"{slug}.json"
+
+
+def write(path: Path, found: dict[str, Any]) -> None:
+    """A line for each case, so that changes are easy to read."""
+    header = json.dumps({key: value for key, value in found.items() if key != "rows"})
+    body = ",\n".join(map(json.dumps, found["rows"]))
+    path.parent.mkdir(exist_ok=True)
+    with atomic_write(path) as stream:
+        stream.write(f'{header[:-1]},\n"rows": [\n{body}\n]}}\n'.encode())
+
+
+def save(rows: list[Row], device: str, path: Path | None) -> Path:
+    """Replaces the cases that were run again and keeps the others, unless the machine or a version differs."""
+    about = machine(device)
+    path = path or default_path(about)
     saved = json.loads(path.read_text()) if path.exists() else {}
     kept = saved["rows"] if saved.get("machine") == about and saved["format"] == FORMAT else []
     dated = [row | {"date": str(datetime.date.today())} for row in rows]
-    merged = {(row["suite"], row["op"], row["work"]): row for row in (*kept, *dated)}
-    body = ",\n".join(map(json.dumps, sorted(merged.values(), key=lambda row: (row["suite"], row["op"]))))
-    path.parent.mkdir(exist_ok=True)
-    with atomic_write(path) as stream:
-        stream.write(f'{{"format": {FORMAT},\n"machine": {json.dumps(about)},\n"rows": [\n{body}\n]}}\n'.encode())
+    merged = {(row["suite"], row["op"], row["work"]): row for row in (*kept, *dated)}.values()
+    write(path, {"format": FORMAT, "machine": about, "rows": sorted(merged, key=lambda row: (row["suite"], row["op"]))})
     return path
 
 

@@ -5,7 +5,7 @@ import pkgutil
 # Python started in a checkout imports this source folder. The binary may be in an installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from lowshot_ext._backends import available_backends
+from lowshot_ext._backends import available_backends, default_backend
 from lowshot_ext._info import build_info
 from lowshot_ext.covariance.distance import (
     CovarianceDistanceFunction,
@@ -51,6 +51,7 @@ __all__ = [
     "covariance",
     "covariance_distance",
     "covariance_distance_to",
+    "default_backend",
     "ky_fan_norm",
     "orthogonality_penalty",
     "prototype_cross_entropy",

@@ -1,12 +1,17 @@
 """What was built, and what will run."""
 
 import platform
+from importlib import metadata
 from typing import Any
 
 import torch
 
 from lowshot_ext._backends import OPS, default_backend
 from lowshot_ext._native import LOAD_PROBLEM, C
+
+
+def _triton_version() -> str | None:
+    return next((found.version for found in metadata.distributions(name="triton")), None)
 
 
 def build_info() -> dict[str, Any]:
@@ -17,6 +22,8 @@ def build_info() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "extension": LOAD_PROBLEM or f"built by compiler {C.compiler}, {'with' if C.openmp else 'without'} OpenMP",
         "instruction_set": C and C.active_isa(),
+        "cuda_kernels": "built for sm_80, sm_90 and newer" if C and C.cuda else None,
+        "triton": _triton_version(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "backends": {op: {device: default_backend(op, device) for device in ("cpu", "cuda")} for op in OPS},
     }

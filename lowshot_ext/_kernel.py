@@ -16,7 +16,8 @@ def kernel(outputs: Callable[..., Any]) -> Callable[[Run], Run]:
     """
 
     def register(run: Run) -> Run:
-        op = torch.library.custom_op(f"lowshot::{run.__name__}", run, mutates_args=())
+        prefix = "triton_" if run.__module__.endswith("triton_backend") else ""
+        op = torch.library.custom_op(f"lowshot::{prefix}{run.__name__}", run, mutates_args=())
         op.register_fake(outputs)
 
         def call(*arguments: Any) -> Any:

@@ -3,6 +3,7 @@
 import importlib
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,14 @@ def _load() -> tuple[Any, str | None]:
 C, LOAD_PROBLEM = _load()
 if LOAD_PROBLEM:
     warnings.warn(f"lowshot_ext will use its slower torch backend: {LOAD_PROBLEM}", RuntimeWarning, stacklevel=2)
+
+
+def run_beside(tensor: Tensor, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls `function` with where to run as its last argument: torch's thread count, or its GPU and stream."""
+    if tensor.is_cpu:
+        return function(*arguments, torch.get_num_threads())
+    with torch.cuda.device(tensor.device):
+        return function(*arguments, (tensor.device.index, torch.cuda.current_stream().cuda_stream))
 
 
 def dense(tensor: Tensor) -> Tensor:

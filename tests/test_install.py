@@ -12,6 +12,8 @@ ROOT = Path(__file__).parents[1]
 PACKAGED = ["csrc", "lowshot_ext", "python_api", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"]
 PIP_INSTALL = [sys.executable, "-m", "pip", "install", "--no-index", "--no-build-isolation", "--no-deps"]
 
+QUICK_BUILD = {"CXXFLAGS": "-O0", "LOWSHOT_CUDA": "0"}
+
 pytestmark = pytest.mark.slow
 
 
@@ -45,7 +47,7 @@ def check_installed_copy(site, cwd):
 
 
 def test_wheel_built_from_the_sdist(checkout, tmp_path):
-    run(sys.executable, "-m", "build", "--no-isolation", cwd=checkout, LOWSHOT_CUDA="0")
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=checkout, **QUICK_BUILD)
     site = tmp_path / "site"
     run(*PIP_INSTALL, "--target", site, *checkout.glob("dist/*.whl"), cwd=tmp_path)
     check_installed_copy(site, tmp_path)
@@ -64,5 +66,5 @@ def test_git_url(checkout, tmp_path):
         ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m."],
     ):
         run("git", *arguments, cwd=checkout)
-    run(*PIP_INSTALL, "--target", tmp_path / "site", f"git+{checkout.as_uri()}", cwd=tmp_path, LOWSHOT_CUDA="0")
+    run(*PIP_INSTALL, "--target", tmp_path / "site", f"git+{checkout.as_uri()}", cwd=tmp_path, **QUICK_BUILD)
     check_installed_copy(tmp_path / "site", tmp_path)

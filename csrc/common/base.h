@@ -5,11 +5,13 @@
 #include <cstdint>
 
 #ifdef __CUDACC__
-#define LOWSHOT_KERNEL __device__ inline
+#define LOWSHOT_KERNEL __device__ __forceinline__  // a real call spills registers
+#define LOWSHOT_ROLLED _Pragma("unroll 1")
 #define LOWSHOT_ANYWHERE __host__ __device__ inline
 #define LOWSHOT_LANES
 #else
 #define LOWSHOT_KERNEL inline
+#define LOWSHOT_ROLLED
 #define LOWSHOT_ANYWHERE inline
 #define LOWSHOT_LANES _Pragma("omp simd")
 #endif

@@ -40,6 +40,7 @@ class TeamBlock {
   // No barrier. Loops with the same `begin` give an index to the same thread.
   template <class Body>
   LOWSHOT_KERNEL void each_unsynced(int begin, int end, Body body) {
+    LOWSHOT_ROLLED
     for (int i = begin + threads.rank(); i < end; i += size()) body(i);
   }
 
@@ -55,8 +56,10 @@ class TeamBlock {
 
   template <class Body>
   LOWSHOT_KERNEL void each_cell(int rows, int columns, Body body) {
-    for (int i = warp(); i < rows; i += warps())
+    for (int i = warp(); i < rows; i += warps()) {
+      LOWSHOT_ROLLED
       for (int j = lane(); j < columns; j += kWarp) body(i, j);
+    }
     sync();
   }
 
@@ -125,9 +128,18 @@ class TeamBlock {
       double* row = a + Index(i) * stride;
       const double v_i = v[i], w_i = w[i];
       double dot = 0;
-      for (int j = begin + lane(); j < end; j += kWarp) {
-        row[j] -= v_i * w[j] + w_i * v[j];
-        dot += row[j] * x[j];
+      // Large matrices are in global memory, so several loads go out before the first store.
+      constexpr int kBatch = 4;
+      for (int first = begin + lane(); first < end; first += kBatch * kWarp) {
+        double entries[kBatch];
+        for (int b = 0; b < kBatch; ++b) entries[b] = first + b * kWarp < end ? row[first + b * kWarp] : 0;
+        for (int b = 0; b < kBatch; ++b) {
+          const int j = first + b * kWarp;
+          if (j >= end) continue;
+          const double entry = entries[b] - (v_i * w[j] + w_i * v[j]);
+          dot += entry * x[j];
+          row[j] = entry;
+        }
       }
       dot = threads.warp_combine(dot, Add{});
       if (lane() == 0) y[i] = dot;
@@ -184,6 +196,7 @@ class TeamBlock {
     each_unsynced(0, ceil_div(rows, Side) * across, [&](int tile) {
       const int i = tile / across * Side, j = tile % across;
       T sums[Side][Side] = {};
+      LOWSHOT_ROLLED
       for (int k = 0; k < depth; ++k) add_outer(sums, a, b, k, i, rows, j, across, columns);
       for (int r = 0; r < Side; ++r)
         for (int c = 0; c < Side; ++c)
@@ -200,14 +213,18 @@ class TeamBlock {
       const int i = tile / across * kSide, j = tile % across * kSide;
       if (out.symmetric && j < i) continue;
       T sums[kSide][kSide] = {};
+      LOWSHOT_ROLLED
       for (int k = lane(); k < depth; k += kWarp) add_outer(sums, a, b, k, i, rows, j, 1, columns);
-      for (int r = 0; r < kSide; ++r) {
-        for (int c = 0; c < kSide; ++c) {
-          const T product = T(threads.warp_combine(sums[r][c], Add{}));
-          if (lane() != 0 || i + r >= rows || j + c >= columns) continue;
-          write(out, i + r, j + c, product);
-          if (out.symmetric && j > i) write(out, j + c, i + r, product);
-        }
+      // Each lane keeps one sum of a run of cells, and then they write side by side.
+      T mine = 0;
+      for (int cell = 0; cell < kSide * kSide; ++cell) {
+        const T product = T(threads.warp_combine(sums[cell / kSide][cell % kSide], Add{}));
+        if (cell % kWarp == lane()) mine = product;
+        if (cell % kWarp != kWarp - 1 && cell != kSide * kSide - 1) continue;
+        const int own = cell - cell % kWarp + lane(), r = i + own / kSide, c = j + own % kSide;
+        if (own > cell || r >= rows || c >= columns) continue;
+        write(out, r, c, mine);
+        if (out.symmetric && j > i) write(out, c, r, mine);
       }
     }
   }

@@ -1,5 +1,6 @@
 #include "common/bind.h"
 
+#include "covariance/cuda.h"
 #include "covariance/problem.h"
 
 namespace lowshot {
@@ -9,22 +10,51 @@ using namespace covariance;
 using ShapeTuple = std::tuple<int, int, int, int, bool>;
 using SideTuple = std::tuple<Address, Address, Address, Index>;
 
-Index workspace_bytes(ShapeTuple shape) { return LOWSHOT_DISPATCH(covariance_workspace(from_tuple<Shape>(shape))); }
+// The last argument of each call says where to run: a number of CPU threads, or a CUDA device and stream.
+using StreamTuple = std::tuple<int, std::uintptr_t>;
 
+int workers(Index pairs, int threads) { return int(lesser<Index>(pairs, threads)); }
+
+Index measure(const Shape& shape, Index pairs, int threads) { return workers(pairs, threads) * LOWSHOT_DISPATCH(covariance_workspace(shape)); }
+
+template <class T>
+void run(const Forward<T>& problem, char* workspace, int threads) {
+  LOWSHOT_DISPATCH(covariance_forward(problem, workspace, workers(problem.pairs, threads)));
+}
+
+template <class T>
+void run(const Backward<T>& problem, int threads) { LOWSHOT_DISPATCH(covariance_backward(problem, threads)); }
+
+#ifdef LOWSHOT_WITH_CUDA
+Index measure(const Shape& shape, Index pairs, StreamTuple stream) { return cuda::covariance_workspace(shape, pairs, std::get<0>(stream)); }
+
+template <class T>
+void run(const Forward<T>& problem, char* workspace, StreamTuple stream) {
+  cuda::covariance_forward(problem, workspace, from_tuple<cuda::Stream>(stream));
+}
+
+template <class T>
+void run(const Backward<T>& problem, StreamTuple stream) { cuda::covariance_backward(problem, from_tuple<cuda::Stream>(stream)); }
+#endif
+
+template <class Where>
+Index workspace_bytes(ShapeTuple shape, Index pairs, Where where) { return measure(from_tuple<Shape>(shape), pairs, where); }
+
+template <class Where>
 void forward(bool is_double, ShapeTuple shape, SideTuple left, SideTuple right, Index pairs, double matrix_noise,
-             Address values, Address factors, Address workspace, int workers) {
+             Address values, Address factors, Address workspace, Where where) {
   with_real(is_double, [&](auto real) {
     using T = decltype(real);
-    const Forward<T> problem{from_tuple<Shape>(shape), from_tuple<Side<T>>(left), from_tuple<Side<T>>(right), pairs, matrix_noise, values, factors};
-    LOWSHOT_DISPATCH(covariance_forward(problem, workspace, workers));
+    run(Forward<T>{from_tuple<Shape>(shape), from_tuple<Side<T>>(left), from_tuple<Side<T>>(right), pairs, matrix_noise, values, factors},
+        workspace, where);
   });
 }
 
+template <class Where>
 void backward(bool is_double, ShapeTuple shape, bool for_left, Address factors, Address upstream, Address sorted_index,
-              Address order, Index pairs, Index sets, Address gradient, int threads) {
+              Address order, Index pairs, Index sets, Address gradient, Where where) {
   with_real(is_double, [&](auto real) {
-    const Backward<decltype(real)> problem{from_tuple<Shape>(shape), for_left, factors, upstream, sorted_index, order, pairs, sets, gradient};
-    LOWSHOT_DISPATCH(covariance_backward(problem, threads));
+    run(Backward<decltype(real)>{from_tuple<Shape>(shape), for_left, factors, upstream, sorted_index, order, pairs, sets, gradient}, where);
   });
 }
 
@@ -35,13 +65,25 @@ void centre(bool is_double, Address data, Address mask, Index sets, int rows, in
   });
 }
 
+template <class Where>
+void bind_distance(pybind11::module_& module) {
+  module.def("covariance_workspace", workspace_bytes<Where>);
+  module.def("covariance_forward", forward<Where>, WithoutGil());
+  module.def("covariance_backward", backward<Where>, WithoutGil());
+}
+
 }  // namespace
 
 void bind_covariance(pybind11::module_& module) {
-  module.def("covariance_workspace", workspace_bytes);
-  module.def("covariance_forward", forward, WithoutGil());
-  module.def("covariance_backward", backward, WithoutGil());
+  bind_distance<int>(module);
   module.def("covariance_centre", centre, WithoutGil());
+#ifdef LOWSHOT_WITH_CUDA
+  bind_distance<StreamTuple>(module);
+  module.def("cuda_obstacle", cuda::obstacle);
+  module.attr("cuda") = true;
+#else
+  module.attr("cuda") = false;
+#endif
 }
 
 }  // namespace lowshot

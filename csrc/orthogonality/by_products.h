@@ -99,17 +99,31 @@ class ByProducts {
     });
   }
 
+  // Register tiles read several rows at once, which hardware prefetchers do not follow into a slow L3.
+  static void prefetch(const T* from, Index size) {
+    for (Index j = 0; j < size && size * sizeof(T) <= 1 << 18; j += kSquare) __builtin_prefetch(from + j, 0, 2);
+  }
+
+  // With enough points to go round, each is one thread's task, so that its matrices enter one cache.
+  bool whole_points() const { return threads == 1 || work.points >= 4 * threads; }
+
   // Only upper triangles: a product's lower one is its partner's upper one.
   void multiply(const T* values) const {
-    const Index band = threads == 1 || work.points >= 4 * threads ? side : round_up(ceil_div(side, 3 * threads), 48);
+    const Index band = whole_points() ? side : round_up(ceil_div(side, 3 * threads), 48);
     parallel_for(work.points * ceil_div(side, band), threads, [&](Index task, int) {
-      const Index p = task % work.points, first = task / work.points * band;
-      auto factor = [&](Index point) {
-        const View<T> matrix{values + point * work.value_stride, columns};
-        return (layer.by_columns() ? matrix.transposed() : matrix).from(first, 0);
+      const Index p = task % work.points, partner = transforms.partner[p], first = task / work.points * band;
+      if (partner < p) return;
+      auto multiply_points = [&](Index left, Index right) {
+        auto factor = [&](Index point) {
+          const View<T> matrix{values + point * work.value_stride, columns};
+          return (layer.by_columns() ? matrix.transposed() : matrix).from(first, 0);
+        };
+        gemm<T>(lesser(band, side - first), side - first, layer.depth(), factor(left), factor(right).transposed(),
+                {product(left, first, first), work.product_row, 1, false, true});
       };
-      gemm<T>(lesser(band, side - first), side - first, layer.depth(), factor(p), factor(transforms.partner[p]).transposed(),
-              {product(p, first, first), work.product_row, 1, false, true});
+      for (const Index point : {p, partner}) prefetch(values + point * work.value_stride, layer.filters * columns);
+      multiply_points(p, partner);
+      if (partner != p) multiply_points(partner, p);
     });
   }
 
@@ -151,17 +165,21 @@ class ByProducts {
   // A point's gradient needs only its partner's values, so it replaces them, a slab at a time.
   void multiply_backward(const T* values, T* pointwise_gradient) const {
     const bool by_columns = layer.by_columns();
-    const Index slab = by_columns ? work.kRowSlab : work.kSlab, slabs = ceil_div(layer.depth(), slab);
-    parallel_for(work.points * slabs, threads, [&](Index task, int worker) {
-      const Index slot = task / slabs, first = task % slabs * slab, size = lesser(slab, layer.depth() - first);
-      const Index at = slot * work.value_stride + (by_columns ? first * columns : first);
-      const Index rows = by_columns ? size : side, width = by_columns ? side : size;
+    const Index slab = by_columns ? work.kRowSlab : work.kSlab, run = whole_points() ? layer.depth() : slab, runs = ceil_div(layer.depth(), run);
+    parallel_for(work.points * runs, threads, [&](Index task, int worker) {
+      const Index slot = task / runs, begin = task % runs * run;
+      const View<T> residual{product(by_columns ? slot : transforms.partner[slot]), work.product_row};
+      prefetch(values + slot * work.value_stride, layer.filters * columns);
+      prefetch(residual.data, side * work.product_row);
       T* scratch = work.scratch + worker * work.scratch_size;
-      const Output<T> out = pointwise_gradient ? Output<T>{pointwise_gradient + at, columns, 4} : Output<T>{scratch, width, 4};
-      const View<T> value{values + at, columns};
-      if (by_columns) gemm<T>(rows, width, side, value, {product(slot), work.product_row}, out);
-      else gemm<T>(rows, width, side, {product(transforms.partner[slot]), work.product_row}, value, out);
-      for (Index r = 0; r < rows && !pointwise_gradient; ++r) copy(scratch + r * width, width, work.values + at + r * columns);
+      for (Index first = begin; first < lesser(begin + run, layer.depth()); first += slab) {
+        const Index size = lesser(slab, layer.depth() - first), at = slot * work.value_stride + (by_columns ? first * columns : first);
+        const Index rows = by_columns ? size : side, width = by_columns ? side : size;
+        const Output<T> out = pointwise_gradient ? Output<T>{pointwise_gradient + at, columns, 4} : Output<T>{scratch, width, 4};
+        const View<T> value{values + at, columns};
+        gemm<T>(rows, width, side, by_columns ? value : residual, by_columns ? residual : value, out);
+        for (Index r = 0; r < rows && !pointwise_gradient; ++r) copy(scratch + r * width, width, work.values + at + r * columns);
+      }
     });
   }
 

@@ -18,27 +18,36 @@ def _checked(x: Tensor, mask: Tensor | None) -> Side:
     return row_sets("x", x, "mask", mask, working_dtype(x))
 
 
+def _kernels(backend: str, x: Tensor) -> Any:
+    require_kernel("covariance", backend, x)
+    if backend == "native":
+        return native
+    from lowshot_ext.covariance import triton_backend
+
+    return triton_backend
+
+
 class CovarianceFunction(torch.autograd.Function):
     """`covariance` on a kernel: `apply(x, mask)`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, mask: Tensor | None = None, backend: str = "native") -> Tensor:
         rows = _checked(x, mask)
-        require_kernel("covariance", backend, x)
-        centred = native.centre_rows(rows.data, rows.mask)
+        ctx.kernels = _kernels(backend, x)
+        centred = ctx.kernels.centre_rows(rows.data, rows.mask)
         ctx.save_for_backward(x, mask, centred)
         ctx.batch = rows.batch
-        centred = centred.view(*rows.batch, *x.shape[-2:])
-        return exact_matmul(centred.mT, centred)
+        return ctx.kernels.gram(centred.view(*rows.batch, *x.shape[-2:]))
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         x, mask, centred = ctx.saved_tensors
+        multiply = ctx.kernels.multiply
         if torch.is_grad_enabled():
-            rows = _checked(x, mask)
+            rows, multiply = _checked(x, mask), exact_matmul
             centred = torch_backend.centred(rows.data, rows.mask).to(centred.dtype)
         both = (upstream[0] + upstream[0].mT).reshape(centred.shape[0], x.shape[-1], x.shape[-1])
-        gradient = exact_matmul(centred, both)
+        gradient = multiply(centred, both)
         if mask is None:
             gradient = gradient.mul_(x.shape[-2] ** -0.5)
         else:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from lowshot_ext._kernel import kernel
-from lowshot_ext._native import C, dense, dense_or_none, large, workspace
+from lowshot_ext._native import C, dense, dense_or_none, large, run_beside, workspace
+from lowshot_ext._precision import exact_matmul
 
 
 def _forward_outputs(
@@ -37,10 +38,9 @@ def distance_forward(
         (dense(data), dense_or_none(mask), dense_or_none(chosen), data.shape[0])
         for data, mask, chosen in ((left, left_mask, left_chosen), (right, right_mask, right_chosen))
     ]
-    workers = min(pairs, torch.get_num_threads())
-    scratch = workspace(workers * C.covariance_workspace(shape), left)
+    scratch = workspace(run_beside(left, C.covariance_workspace, shape, pairs), left)
     is_double = left.dtype == torch.float64
-    C.covariance_forward(is_double, shape, *sides, pairs, matrix_noise, values, factors, scratch, workers)
+    run_beside(left, C.covariance_forward, is_double, shape, *sides, pairs, matrix_noise, values, factors, scratch)
     return values, factors
 
 
@@ -61,7 +61,7 @@ def distance_backward(
     by_set = (None, None) if chosen is None else dense(chosen).sort(stable=True)
     arrays = (dense(factors), dense(upstream), *by_set)
     is_double = factors.dtype == torch.float64
-    C.covariance_backward(is_double, shape, for_left, *arrays, pairs, sets, gradient, torch.get_num_threads())
+    run_beside(factors, C.covariance_backward, is_double, shape, for_left, *arrays, pairs, sets, gradient)
     return gradient
 
 
@@ -72,3 +72,10 @@ def centre_rows(rows: Tensor, mask: Tensor | None) -> Tensor:
     is_double = rows.dtype == torch.float64
     C.covariance_centre(is_double, dense(rows), dense_or_none(mask), *rows.shape, centred, torch.get_num_threads())
     return centred
+
+
+def gram(centred: Tensor) -> Tensor:
+    return exact_matmul(centred.mT, centred)
+
+
+multiply = exact_matmul

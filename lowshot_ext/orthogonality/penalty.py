@@ -26,6 +26,15 @@ def _in_torch(weights: Sequence[Tensor], layouts: Sequence[Geometry]) -> Tensor:
     return torch.stack([torch_backend.penalty(*layer) for layer in zip(weights, layouts, strict=True)])
 
 
+def _kernels(backend: str, weight: Tensor) -> Any:
+    require_kernel("orthogonality_penalty", backend, weight)
+    if backend == "native":
+        return native
+    from lowshot_ext.orthogonality import triton_backend
+
+    return triton_backend
+
+
 class OrthogonalityPenaltyFunction(torch.autograd.Function):
     """Squared penalties [L] on a kernel: `apply([(stride, dilation, groups), ...], backend, will_backward, *weights)`.
 
@@ -35,11 +44,11 @@ class OrthogonalityPenaltyFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: Sequence[Settings], backend: str, will_backward: bool, *weights: Tensor) -> Tensor:
         ctx.layouts = _geometries(weights, settings)
-        require_kernel("orthogonality_penalty", backend, weights[0])
+        run = _kernels(backend, weights[0]).penalties
         dtype = working_dtype(*weights)
         flat = [number for layout in ctx.layouts for number in layout]
         with_gradients = will_backward and any(ctx.needs_input_grad)
-        values, *gradients = native.penalties([as_dtype(weight, dtype) for weight in weights], flat, with_gradients)
+        values, *gradients = run([as_dtype(weight, dtype) for weight in weights], flat, with_gradients)
         ctx.save_for_backward(*weights, *gradients)
         return values
 

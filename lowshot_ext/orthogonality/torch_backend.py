@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lowshot_ext._precision import exact_matmul
 from lowshot_ext._validation import working_dtype
 from lowshot_ext.orthogonality.geometry import Geometry, layer_shape
 
@@ -23,9 +24,12 @@ def split_phases(weight: Tensor, layout: Geometry) -> Tensor:
 
 def penalty(weight: Tensor, layout: Geometry) -> Tensor:
     matrices = split_phases(weight.to(working_dtype(weight)), layout)
+    identity = torch.eye(matrices.shape[1], dtype=matrices.dtype, device=weight.device)
     lags = [2 * taps - 1 for taps in matrices.shape[3:]]
-    spectrum = torch.fft.rfftn(matrices, lags, (3, 4, 5)).permute(5, 3, 4, 0, 1, 2)
-    residual = spectrum @ spectrum.mH - torch.eye(matrices.shape[1], dtype=matrices.dtype, device=weight.device)
+    if math.prod(lags) == 1:
+        return (exact_matmul(matrices.flatten(2), matrices.flatten(2).mT) - identity).square().sum()
+    spectrum = torch.fft.rfftn(matrices, lags, (3, 4, 5)).permute(5, 3, 4, 0, 1, 2).contiguous()
+    residual = spectrum @ spectrum.mH - identity
     squares = torch.view_as_real(residual).square().flatten(1).sum(1)
     # rfftn leaves out the mirror image of every frequency but the first.
     return (2 * squares.sum() - squares[0]) / math.prod(lags)

@@ -17,7 +17,11 @@ from lowshot_ext.prototypes.episodes import Scale
 
 def _kernels(op: str, backend: str, tensor: Tensor) -> Any:
     require_kernel(op, backend, tensor)
-    return native
+    if backend == "native":
+        return native
+    from lowshot_ext.prototypes import triton_backend
+
+    return triton_backend
 
 
 def _save(ctx: Any, queries: Tensor, prototypes: Tensor, scale: Scale, *others: Tensor) -> None:

@@ -3,6 +3,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from lowshot import InputError, LowShotClassifier
 from lowshot.cpaan import trainer as trainer_module
 from lowshot.cpaan.episodes import neighbour_logits
@@ -78,6 +79,32 @@ def test_the_covariance_loss_makes_a_plain_generator_keep_covariance(classes):
         return torch.stack(terms)[-20:, LOSS_NAMES.index("covariance")].mean()
 
     assert final_distance(0.5) < 0.6 * final_distance(0.0)
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen.append((op, [tuple(a.shape) if isinstance(a, torch.Tensor) else None for a in args]))
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_step_has_static_shapes_and_reads_no_value(classes, recipe):
+    """What a CUDA graph needs of it."""
+    trainer, steps = make_trainer(*classes([15, 30, 12] * 3), recipe, hidden=32), []
+    for episode in range(3):
+        trainer.prepare(episode)
+        with Operations() as recorded:
+            trainer.step()
+        steps.append(recorded.seen)
+    assert steps[1] == steps[2]
+    waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    # Indexing has the second tag because of boolean masks, which would change the shapes above.
+    assert {op for op, _ in steps[2] if waits & set(op.tags)} <= {torch.ops.aten.index.Tensor}
+    assert torch.ops.aten.lift_fresh.default not in {op for op, _ in steps[2]}
 
 
 def test_episodes_keep_meta_novel_and_meta_base_apart(classes):

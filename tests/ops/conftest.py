@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import lowshot_ext
+from lowshot_ext._backends import OPS
 from lowshot_ext._native import C
 
 TARGETS = [*(f"cpu-native-{isa}" for isa in C.supported_isas()), "cpu-torch"]
+TARGETS += ["cuda-native", "cuda-triton", "cuda-torch"] if torch.cuda.is_available() else ["cpu-triton"]
 
 
 class Ops:
@@ -14,22 +16,27 @@ class Ops:
 
     def __init__(self, target):
         self.device, self.backend, *_ = target.split("-")
-        self.emulated = False
+        self.emulated = target == "cpu-triton"
         # Sums by atomic adds, which only GPUs use, may differ in their last bits.
         self.rounding = 1e-6 if self.device == "cuda" else 0
 
-    def require(self, op):
-        pass
+    def backend_for(self, op):
+        """Skips an op whose GPU kernel is of the other kind. Any other obstacle fails the test."""
+        if self.backend not in ("torch", OPS[op]) and (self.device == "cuda" or self.emulated):
+            if op == "covariance":  # the distances' tests use it to make their inputs
+                return "torch"
+            pytest.skip(f"{op} has no {self.backend} kernel for GPUs")
+        return self.backend
 
     def moved(self, value):
         return value.to(self.device) if isinstance(value, torch.Tensor) else value
 
     def __getattr__(self, name):
-        op = getattr(lowshot_ext, name)
+        op, backend = getattr(lowshot_ext, name), self.backend_for(name)
 
         def call(*arguments, **options):
             options = {key: self.moved(value) for key, value in options.items()}
-            result = op(*map(self.moved, arguments), **options, backend=self.backend)
+            result = op(*map(self.moved, arguments), **options, backend=backend)
             return tuple(part.cpu() for part in result) if isinstance(result, tuple) else result.cpu()
 
         return call

@@ -146,14 +146,13 @@ def model():
 
 
 def test_network_sums_and_reports_its_layers(ops, model):
-    ops.require("orthogonality_penalty")
     expected = {}
     for name in ("stem", "block.0", "block.2", "up", "normed"):
         layer = model.get_submodule(name)
         expected[name] = oracles.orthogonality_penalty(layer.weight, layer.stride, layer.dilation, layer.groups)
     gradients = torch.autograd.grad(sum(expected.values()), list(model.parameters()), allow_unused=True)
 
-    penalty = OrthogonalityPenalty(model.to(ops.device), backend=ops.backend)
+    penalty = OrthogonalityPenalty(model.to(ops.device), backend=ops.backend_for("orthogonality_penalty"))
     assert penalty.left_out == {
         "tied": "shares its weight with stem",
         "custom": "HomeMade is not a torch.nn convolution",

@@ -1,7 +1,6 @@
 """The generators, the discriminators and the noise. Classes enter as prototypes, so new ones need no new weights."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lowshot.cpaan.recipe import Recipe
@@ -64,5 +63,6 @@ class MixtureNoise(nn.Module):
         """From uniform numbers [...] and standard normal ones [..., Z]."""
         count = len(self.means)
         # A product, because the backward of indexing adds in no fixed order on a GPU.
-        component = F.one_hot((uniform * count).long().clamp(max=count - 1), count).to(normal.dtype)
+        chosen = (uniform[..., None] * count).long().clamp(max=count - 1)
+        component = (chosen == torch.arange(count, device=chosen.device)).to(normal.dtype)
         return component @ self.means + component @ self.deviations * normal

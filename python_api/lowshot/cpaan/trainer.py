@@ -13,12 +13,15 @@ from lowshot.cpaan.episodes import EpisodeSampler
 from lowshot.cpaan.objective import LOSS_NAMES, Objective
 from lowshot.data.atomic import PathLike, check_writable
 from lowshot.data.tensor_file import TensorFormat, checksum
+from lowshot.devices import GraphedStep
 from lowshot.errors import InputError
 from lowshot.method import Run
 from lowshot.progress import note, progress
+from lowshot_ext import default_backend
 
 CHECKPOINT = TensorFormat("checkpoint", 1)
 SECONDS_BETWEEN_CHECKPOINTS = 10.0
+_EAGER_STEPS = 3  # before a capture, so that libraries have loaded and made their workspaces
 
 
 class Trainer:
@@ -35,8 +38,11 @@ class Trainer:
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self.optimiser.state[parameter] = {"step": torch.zeros((), device=device), **moments}
         self.history = torch.zeros(self.recipe.episodes, len(LOSS_NAMES), device=device)
+        # torch's own eigensolver waits for the device, which a graph cannot hold.
+        graphable = device.type == "cuda" and default_backend("covariance_distance", "cuda", device.index) == "native"
+        self.step = GraphedStep(self._step, device, _EAGER_STEPS) if graphable else self._step
 
-    def step(self) -> Tensor:
+    def _step(self) -> Tensor:
         """Update both sides at once from one forward pass over the episode last drawn."""
         discriminator_loss, generator_loss, terms = self.objective(self.sampler.episode())
         self.optimiser.zero_grad()

@@ -1,0 +1,61 @@
+"""What the Triton kernels share. Importing this loads Triton."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def entry(function: Callable[..., None]) -> Any:
+    """`triton.jit` for a kernel that is launched. Of its sizes only `dimensions` may cause a recompilation."""
+    sizes = [name for name, kind in function.__annotations__.items() if kind is tl.int32 and name != "dimensions"]
+    return triton.jit(function, do_not_specialize=sizes)
+
+
+def launch(function: Any, programs: int, first: Tensor, *arguments: Any, **constants: Any) -> None:
+    """On the device of `first` and its current stream. The grid has one axis, since only that one may be long."""
+    if programs:
+        with torch.cuda.device_of(first):
+            function[(programs,)](first, *arguments, **constants, num_stages=2)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a @ b on tensor cores. Three TF32 products of split operands keep float32's accuracy."""
+    if a.dtype == tl.float64:
+        return tl.dot(a, b, total, input_precision="ieee", out_dtype=tl.float64)
+    else:
+        return tl.dot(a, b, total, input_precision="tf32x3")
+
+
+@triton.jit
+def tile_of(rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
+    """This program's matrix, rows and columns, when each [rows, columns] matrix of a batch is cut into tiles."""
+    program, across, down = tl.program_id(0), tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)
+    i = program // across % down * ROWS + tl.arange(0, ROWS)
+    j = program % across * COLUMNS + tl.arange(0, COLUMNS)
+    return (program // across // down).to(tl.int64), i, j
+
+
+def tile_count(batch: int, rows: int, columns: int, tile_rows: int, tile_columns: int) -> int:
+    return batch * -(-rows // tile_rows) * -(-columns // tile_columns)
+
+
+@triton.jit
+def load_tile(
+    matrix: tl.tensor, i: tl.tensor, j: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    """From a contiguous matrix, with zeros past its edges."""
+    inside = (i[:, None] < rows) & (j[None, :] < columns)
+    return tl.load(matrix + i[:, None].to(tl.int64) * columns + j[None, :], inside, 0)
+
+
+@triton.jit
+def store_tile(
+    matrix: tl.tensor, i: tl.tensor, j: tl.tensor, rows: tl.tensor, columns: tl.tensor, values: tl.tensor
+) -> None:
+    inside = (i[:, None] < rows) & (j[None, :] < columns)
+    tl.store(matrix + i[:, None].to(tl.int64) * columns + j[None, :], values, inside)
