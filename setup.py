@@ -87,7 +87,15 @@ def build_plan(library: Path, nvcc: str | None) -> str:
     link = [*COMPILER, "-shared", *map(str, objects), *loose_symbols, *extra]
     if nvcc:  # it knows where its static runtime is
         host = [f"-Xcompiler={flag}".replace(",", "\\,") for flag in extra]
-        link = [nvcc, "-shared", "--cudart=static", "--no-device-link", "-Xlinker=--exclude-libs=ALL", *map(str, objects), *host]
+        link = [
+            nvcc,
+            "-shared",
+            "--cudart=static",
+            "--no-device-link",
+            "-Xlinker=--exclude-libs=ALL",
+            *map(str, objects),
+            *host,
+        ]
     header = "rule compile\n  command = $line -MMD -MF $out.d\n  depfile = $out.d\n  description = $in\n"
     header += "rule link\n  command = $line\n  description = $out\n"
     return "".join([header, *rules, ninja_rule(library, objects, link)])

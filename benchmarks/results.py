@@ -12,8 +12,8 @@ from typing import Any
 
 import cpuinfo
 import torch
-from lowshot.data.atomic import atomic_write
 
+from lowshot.data.atomic import atomic_write
 from lowshot_ext import build_info
 
 FORMAT = 1

@@ -4,13 +4,13 @@ from dataclasses import asdict
 from unittest import mock
 
 import numpy as np
+
+from benchmarks import baselines
+from benchmarks.cases import Case, Plain, each_way
 from lowshot.cpaan import episodes, networks, objective
 from lowshot.cpaan.recipe import RECIPES
 from lowshot.data.classes import ClassRows
 from lowshot.methods import build_method
-
-from benchmarks import baselines
-from benchmarks.cases import Case, Plain, each_way
 
 
 def trainer(setting):

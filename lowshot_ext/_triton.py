@@ -45,9 +45,7 @@ def tile_count(batch: int, rows: int, columns: int, tile_rows: int, tile_columns
 
 
 @triton.jit
-def load_tile(
-    matrix: tl.tensor, i: tl.tensor, j: tl.tensor, rows: tl.tensor, columns: tl.tensor
-) -> tl.tensor:
+def load_tile(matrix: tl.tensor, i: tl.tensor, j: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """From a contiguous matrix, with zeros past its edges."""
     inside = (i[:, None] < rows) & (j[None, :] < columns)
     return tl.load(matrix + i[:, None].to(tl.int64) * columns + j[None, :], inside, 0)

@@ -42,7 +42,12 @@ def _places(layer: tl.tensor, cell: tl.tensor, output: tl.tensor) -> tl.tensor:
 
 @entry
 def _change_basis(
-    weights: tl.tensor, planes: tl.tensor, layers: tl.tensor, transforms: tl.tensor, tasks: tl.tensor, BACK: tl.constexpr
+    weights: tl.tensor,
+    planes: tl.tensor,
+    layers: tl.tensor,
+    transforms: tl.tensor,
+    tasks: tl.tensor,
+    BACK: tl.constexpr,
 ) -> None:
     """From weights to planes, or by the transposed map from the planes' gradient to the weights'."""
     task = tasks + 2 * tl.program_id(0)
@@ -125,10 +130,12 @@ def _gradients(planes: tl.tensor, residuals: tl.tensor, out: tl.tensor, layers: 
     for done in range(0, parts):
         part = parts - 1 - done
         total = tl.where(imaginary == 0, -total, total)
-        left = residuals + (tl.load(layer + 6) + (real + part) * tl.load(layer + 7) + tl.load(task + 6)) * (_TILE * _TILE)
+        left = residuals + (tl.load(layer + 6) + (real + part) * tl.load(layer + 7) + tl.load(task + 6)) * (
+            _TILE * _TILE
+        )
         right = planes + at + (real + (part ^ imaginary)) * size
         for start in range(0, band, _STEP):
-            residual = tl.load(left + start // _TILE * (_TILE * _TILE) + start % _TILE + cells)
+            residual = tl.load(left + start // _TILE * (_TILE * _TILE - _TILE) + start + cells)
             total = dot(residual, load_tile(right, first_row + start + tl.arange(0, _STEP), k, rows, depth), total)
     share = (4 * parts).to(tl.float64) / count.to(tl.float64)
     store_tile(out + at + plane * size, i, k, rows, depth, total * share.to(total.dtype))

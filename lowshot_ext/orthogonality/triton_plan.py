@@ -64,7 +64,9 @@ def _transform(kernel: tuple[int, ...], phases: tuple[int, ...]) -> Tensor:
 
 def _bands(rows: int, side: int) -> list[range]:
     """For each row of tiles, the columns of tiles that meet its groups."""
-    spans = [(first // side * side, (min(first + TILE, rows) - 1) // side * side + side) for first in range(0, rows, TILE)]
+    spans = [
+        (first // side * side, (min(first + TILE, rows) - 1) // side * side + side) for first in range(0, rows, TILE)
+    ]
     return [range(begin // TILE, math.ceil(end / TILE)) for begin, end in spans]
 
 
@@ -97,6 +99,8 @@ def plan_for(shapes: tuple[Shape, ...], dtype: torch.dtype, device: torch.device
         weight_at, transform_at = weight_at + cells * entries, transform_at + transform.numel()
         slots = max(slots, planes * len(upper))
 
-    tasks = [torch.tensor(rows, dtype=torch.int32, device=device) for rows in (cell_tasks, residual_tasks, gradient_tasks)]
+    tasks = [
+        torch.tensor(rows, dtype=torch.int32, device=device) for rows in (cell_tasks, residual_tasks, gradient_tasks)
+    ]
     table, matrices = torch.tensor(layers, device=device), torch.cat(transforms).to(device, dtype)
     return Plan(table, matrices, tasks[0], tasks[1], tasks[2], planes_at, residuals_at * TILE**2, slots)

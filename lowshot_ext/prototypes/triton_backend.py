@@ -48,7 +48,9 @@ def means_backward(upstream: Tensor, labels: Tensor) -> Tensor:
 class _Block:
     """Whole episodes, or some queries of one. Its part of any array with an entry per query is contiguous."""
 
-    def __init__(self, queries: Tensor, prototypes: Tensor, episodes: slice, first: int, count: int, total: int) -> None:
+    def __init__(
+        self, queries: Tensor, prototypes: Tensor, episodes: slice, first: int, count: int, total: int
+    ) -> None:
         self.episodes, self.total, self.starts_episode = episodes, total, first == 0
         self.queries, self.prototypes = queries[episodes, first : first + count], prototypes[episodes]
         self.shape = (*self.queries.shape[:2], prototypes.shape[1])
@@ -169,7 +171,13 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
 
 
 def _loss_gradients(
-    queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, target: Tensor, weight: float, **arrays: Any
+    queries: Tensor,
+    prototypes: Tensor,
+    scale: Tensor | None,
+    number: float,
+    target: Tensor,
+    weight: float,
+    **arrays: Any,
 ) -> Gradients:
     arrays |= _target(target, prototypes)
 

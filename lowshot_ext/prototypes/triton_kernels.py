@@ -270,7 +270,10 @@ def class_means(
         rank = start + tl.arange(0, RUN)[None, :]
         present = rank < count[:, None]
         row = tl.load(order + episode * rows + begin[:, None] + rank, present, 0)
-        cells, inside = by_row + row[:, :, None] * dimensions + k[None, None, :], present[:, :, None] & (k < dimensions)[None, None, :]
+        cells, inside = (
+            by_row + row[:, :, None] * dimensions + k[None, None, :],
+            present[:, :, None] & (k < dimensions)[None, None, :],
+        )
         if BACK:
             tl.store(cells, share[:, None, :], inside)
         else:

@@ -36,20 +36,29 @@ class Method(nn.Module):
     """Learns what carries over from the base classes, then scores features against any set of classes.
 
     Its whole state is `settings` and its state dict. As it stands it is the nearest class mean.
+    A subclass's keywords are its settings, which users give as `name:keyword=value`.
     """
 
     least_base_classes: ClassVar[int] = 0
     prototypes: Tensor
+    history: Tensor  # [episodes, terms]
+    loss_names: tuple[str, ...] = ("loss",)
 
     def __init__(self, dimensions: int, space: PlainSpace | None = None, cosine: bool = False) -> None:
         super().__init__()
         self.space, self.cosine = space or PlainSpace(), cosine
         self.settings: dict[str, Any] = {}  # the keywords that build this method again
         self.register_buffer("prototypes", torch.empty(0, dimensions))
+        self.register_buffer("history", torch.empty(0))
 
     @property
     def device(self) -> torch.device:
         return self.prototypes.device
+
+    @property
+    def means_suffice(self) -> bool:
+        """Whether a class's score depends on nothing but its own mean and count, so that episodes can be batched."""
+        return all(getattr(type(self), name) is getattr(Method, name) for name in ("class_centres", "update", "scores"))
 
     def examples_per_class(self, memory: ClassMemory) -> int:
         """How many rows of each class the model must keep for `update`."""
@@ -59,9 +68,12 @@ class Method(nn.Module):
         """`base` is all classes if none has many rows. Each class's rows come shuffled."""
         self.space.fit(base)
 
+    def points(self, features: Tensor) -> Tensor:
+        """Prepared features in the method's space, on its device."""
+        return self.space(features.to(self.device))
+
     def class_centres(self, memory: ClassMemory, which: Tensor) -> Tensor:
-        means, counts = memory.means[which].to(self.device), memory.counts[which].to(self.device)
-        return self.space.prototypes(self.space(means), counts)
+        return self.space.prototypes(self.points(memory.means[which]), memory.counts[which].to(self.device))
 
     def update(self, memory: ClassMemory, changed: Tensor) -> None:
         """Take in the classes under the mask `changed`, which are new or have more rows."""
@@ -72,6 +84,9 @@ class Method(nn.Module):
     def normalised(self, points: Tensor) -> Tensor:
         return F.normalize(points, dim=-1) if self.cosine else points
 
+    def scores(self, points: Tensor) -> Tensor:
+        """[rows, classes]: logits, up to a temperature."""
+        return prototype_logits(self.normalised(points), self.prototypes)
+
     def forward(self, features: Tensor) -> Tensor:
-        """Scores [rows, classes]: logits, up to a temperature."""
-        return prototype_logits(self.normalised(self.space(features)), self.prototypes)
+        return self.scores(self.points(features))

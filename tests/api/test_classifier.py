@@ -6,13 +6,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lowshot import InputError, LowShotClassifier
-from lowshot.methods import METHOD_NAMES
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import log_loss
 from sklearn.neighbors import NearestCentroid
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+
+from lowshot import InputError, LowShotClassifier
+from lowshot.methods import METHOD_NAMES
 
 every_method = pytest.mark.parametrize("method", METHOD_NAMES)
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.image import imread
+
 from lowshot import LowShotClassifier
 from lowshot.cli import run
-from matplotlib.image import imread
 
 NAMES = np.array(["NA", "null", "007", "čáp", "=1+1", "a,b", 'say "hi"', "-1", "few", "single"])
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
 from lowshot import InputError, LowShotClassifier
 from lowshot.cpaan import trainer as trainer_module
 from lowshot.cpaan.episodes import neighbour_logits

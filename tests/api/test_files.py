@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+
 from lowshot import InputError, LowShotClassifier
 from lowshot.cpaan.trainer import CHECKPOINT
 from lowshot.data.feature_files import read_class_list

@@ -53,7 +53,9 @@ class Simulated:
         command = [self.program, str(self.warps), str(self.shared_bytes), str(self.skipped_barrier), self.file]
         launcher = FIXED_ADDRESSES if subprocess.run([*FIXED_ADDRESSES, "true"], check=False).returncode == 0 else []
         options = os.environ | {"TSAN_OPTIONS": "halt_on_error=1:atexit_sleep_ms=0", "ASAN_OPTIONS": "detect_leaks=0"}
-        done = subprocess.run([*launcher, *command], env=options, capture_output=True, text=True, timeout=200, check=False)
+        done = subprocess.run(
+            [*launcher, *command], env=options, capture_output=True, text=True, timeout=200, check=False
+        )
         if done.returncode:
             raise RuntimeError(done.stderr)
         data = bytearray(self.file.read_bytes())

@@ -77,7 +77,11 @@ def test_a_stray_index_gives_nan_for_its_item():
     losses = ext.prototype_cross_entropy(x, x[:, :3], labels, reduction="none", backend="triton")
     assert losses.isnan().tolist() == [[False] * 4, [False, True, True, False]]
     assert ext.class_prototypes(x, labels, 3, backend="triton").isnan().all((1, 2)).tolist() == [False, True]
-    assert ext.covariance_distance_to(x.mT @ x, x, pairs=pairs, backend="native").isnan().tolist() == [False, True, True]
+    assert ext.covariance_distance_to(x.mT @ x, x, pairs=pairs, backend="native").isnan().tolist() == [
+        False,
+        True,
+        True,
+    ]
 
 
 def test_tensor_cores_keep_float32_accuracy_over_long_sums():

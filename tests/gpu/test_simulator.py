@@ -53,7 +53,9 @@ def test_certified_early_stop_with_repeated_eigenvalues():
 def test_buffers_past_shared_memory(use, race_checked, shared_bytes):
     use(race_checked, 4, shared_bytes)
     x, y = torch.randn(5, 7, 40), torch.randn(6, 40)
-    assert_matches(lambda x, y: ext.covariance_distance(x, y, 4), lambda x, y: oracles.covariance_distance(x, y, 4), x, y)
+    assert_matches(
+        lambda x, y: ext.covariance_distance(x, y, 4), lambda x, y: oracles.covariance_distance(x, y, 4), x, y
+    )
 
 
 @pytest.mark.parametrize("dimensions", [6, 40])
@@ -75,7 +77,9 @@ def test_pairs_that_repeat_skip_and_stray():
         lambda cov, y: oracles.covariance_distance_to(cov[pairs[:, 0]], y[pairs[:, 1]], 3),
         *(cov, y),
     )
-    values, _ = native.distance_forward(cov, None, torch.tensor([4, 0, 1]), y, None, torch.tensor([0, -1, 1]), 3, True, 0.0)
+    values, _ = native.distance_forward(
+        cov, None, torch.tensor([4, 0, 1]), y, None, torch.tensor([0, -1, 1]), 3, True, 0.0
+    )
     assert values.isnan().tolist() == [True, True, False]
 
 

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-CHOSEN = "cpu-native and (random or edge or explicit or several_tiles or nan or non_finite or empty or class_prototypes)"
+CHOSEN = (
+    "cpu-native and (random or edge or explicit or several_tiles or nan or non_finite or empty or class_prototypes)"
+)
 
 
 def output_of(*command, **options):

@@ -7,8 +7,8 @@ from lowshot.cpaan.recipe import Recipe
 from lowshot_ext import prototype_logits
 
 
-def _after_first_layer(hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(nn.LeakyReLU(0.1), nn.Linear(hidden, hidden), nn.LeakyReLU(0.1), nn.Linear(hidden, outputs))
+def _second_layer(hidden: int) -> list[nn.Module]:
+    return [nn.LeakyReLU(0.1), nn.Linear(hidden, hidden), nn.LeakyReLU(0.1)]
 
 
 class Generator(nn.Module):
@@ -20,7 +20,7 @@ class Generator(nn.Module):
         # One first layer in two parts, so that the prototypes' part is computed once per pair of classes.
         self.from_row = nn.Linear(dimensions + noise_dimensions, recipe.hidden)
         self.from_classes = nn.Linear(2 * dimensions, recipe.hidden, bias=False)
-        self.rest = _after_first_layer(recipe.hidden, dimensions)
+        self.rest = nn.Sequential(*_second_layer(recipe.hidden), nn.Linear(recipe.hidden, dimensions))
         if self.residual:
             for parameter in self.rest[-1].parameters():
                 nn.init.zeros_(parameter)
@@ -38,16 +38,20 @@ class Discriminator(nn.Module):
 
     def __init__(self, dimensions: int, recipe: Recipe) -> None:
         super().__init__()
-        self.embed = nn.Sequential(
-            nn.Linear(dimensions, recipe.hidden), *_after_first_layer(recipe.hidden, recipe.hidden)
-        )
+        self.embed = nn.Sequential(nn.Linear(dimensions, recipe.hidden), *_second_layer(recipe.hidden))
         self.fake_logit = nn.Linear(recipe.hidden, 1)
 
-    def forward(self, rows: Tensor, prototypes: Tensor) -> Tensor:
-        """Logits [n, C + 1], the last for "generated"."""
-        embedded = self.embed(rows)
-        by_class = prototype_logits(embedded, self.embed(prototypes), embedded.shape[-1] ** -0.5)
-        return torch.cat([by_class, self.fake_logit(embedded)], -1)
+    def forward(self, prototypes: Tensor, *row_sets: Tensor) -> list[Tensor]:
+        """Logits [..., C + 1] for each set of rows [..., D], the last for "generated".
+
+        Sets stay apart, so that the generators' backward pass skips the real rows.
+        """
+        classes, logits = self.embed(prototypes), []
+        for rows in row_sets:
+            embedded = self.embed(rows.flatten(0, -2))
+            by_class = prototype_logits(embedded, classes, embedded.shape[-1] ** -0.5)
+            logits.append(torch.cat([by_class, self.fake_logit(embedded)], -1).unflatten(0, rows.shape[:-1]))
+        return logits
 
 
 class MixtureNoise(nn.Module):

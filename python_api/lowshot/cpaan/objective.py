@@ -20,13 +20,13 @@ def _adversarial_losses(
     discriminator: nn.Module, real: Tensor, fake: Tensor, prototypes: Tensor, classes: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The discriminator's loss and the generator's non-saturating one, for rows [C, n, D] of `classes` [C]."""
-    count, split = len(classes), real.shape[1]
-    logits = discriminator(torch.cat([real, fake], 1).flatten(0, 1), prototypes).unflatten(0, (count, -1))
     # A class that was drawn twice must not compete with itself.
-    twins = (classes[:, None] == classes) & ~torch.eye(count, dtype=torch.bool, device=classes.device)
-    log_probabilities = logits.masked_fill(F.pad(twins, (0, 1))[:, None], -torch.inf).log_softmax(-1)
-    own_class = log_probabilities.diagonal(dim1=0, dim2=2)
-    return -own_class[:split].mean() - log_probabilities[:, split:, -1].mean(), -own_class[split:].mean()
+    twins = (classes[:, None] == classes) & ~torch.eye(len(classes), dtype=torch.bool, device=classes.device)
+    on_real, on_fake = (
+        logits.masked_fill(F.pad(twins, (0, 1))[:, None], -torch.inf).log_softmax(-1)
+        for logits in discriminator(prototypes, real, fake)
+    )
+    return -on_real.diagonal(dim1=0, dim2=2).mean() - on_fake[..., -1].mean(), -on_fake.diagonal(dim1=0, dim2=2).mean()
 
 
 class Objective(nn.Module):
