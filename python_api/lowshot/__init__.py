@@ -7,14 +7,16 @@ from lowshot.errors import InputError
 
 if TYPE_CHECKING:
     from lowshot.classifier import LowShotClassifier
+    from lowshot.evaluation.compare import evaluate
 
-__all__ = ["InputError", "LowShotClassifier"]
+__all__ = ["InputError", "LowShotClassifier", "evaluate"]
+_HOMES = {"LowShotClassifier": "lowshot.classifier", "evaluate": "lowshot.evaluation.compare"}
 
 
 def __getattr__(name: str) -> Any:
     # Loading torch takes seconds, and `lowshot --help` does not need it.
-    if name == "LowShotClassifier":
-        return import_module("lowshot.classifier").LowShotClassifier
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
     if name == "__version__":
         return import_module("importlib.metadata").version("lowshot")
     raise AttributeError(f"module 'lowshot' has no attribute {name!r}")

@@ -1,9 +1,12 @@
 """Turns scores into probabilities that mean what they say."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
 
 from lowshot.data.classes import ClassMemory, ClassRows
@@ -11,6 +14,60 @@ from lowshot.method import Method
 
 _MOST_ROWS = 2000
 _MOST_SCORES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A logit is `scale * (gain * score + offset)`. A base class has gain 1 and offset 0.
+
+    Any other class's come from its number of rows n, linearly in 1 / n between the numbers in `shots`.
+    """
+
+    scale: float = 1.0
+    shots: Sequence[int] = ()
+    gains: Sequence[float] = ()
+    offsets: Sequence[float] = ()
+
+    def line(self, memory: ClassMemory) -> Tensor:
+        """[2, classes]: what to multiply scores by, and what to add."""
+        knots, places = [0, *(1 / count for count in self.shots[::-1])], ~memory.is_base / memory.counts.double()
+        columns = ([1, *self.gains[::-1]], [0, *self.offsets[::-1]])
+        return self.scale * torch.from_numpy(np.stack([np.interp(places, knots, column) for column in columns])).float()
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The scores of the same queries for base and for few-shot classes."""
+
+    base: Tensor  # [queries, B]
+    novel: Tensor  # [draws of the shots, queries, N]
+    labels: Tensor  # base classes first
+    weights: Tensor  # of the queries, summing to 1
+    scale: float
+
+    def accuracy(self, gain: float, offset: float) -> float:
+        (base, best_base), (novel, best_novel) = self.base.max(1), self.novel.max(2)
+        predicted = torch.where(gain * novel + offset > base, best_novel + self.base.shape[1], best_base)
+        return ((predicted == self.labels) * self.weights).sum(1).mean().item()
+
+    def best_line(self) -> tuple[float, float]:
+        """The gain and offset for the novel scores with the least cross-entropy."""
+        level = self.base.amax(1).mean().item()  # turning about a typical winning score keeps the two unknowns apart
+        rivals, novel = (self.scale * (self.base - level)).logsumexp(1), self.scale * (self.novel - level)
+        places = self.labels - self.base.shape[1]
+        true = novel[:, torch.arange(len(places)), places.clamp(min=0)].mean(0)
+
+        @torch.enable_grad()
+        def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+            line = torch.tensor(values, requires_grad=True)
+            everything = torch.logaddexp((line[0] * novel).logsumexp(2).double() + line[1], rivals).mean(0)
+            total = (self.weights * (everything - (places >= 0) * (line[0] * true + line[1]))).sum()
+            # A slight pull towards no change keeps the line finite when every row is classified correctly.
+            total = total + 1e-4 * (10 * (line[0] - 1) ** 2 + line[1] ** 2)
+            return total.item(), torch.autograd.grad(total, line)[0].numpy()
+
+        gain, offset = minimize(loss, [1.0, 0.0], jac=True, bounds=[(0.2, 5), (None, None)], tol=1e-4).x
+        return gain, offset / self.scale + level * (1 - gain)
 
 
 def best_scale(scores: Tensor, labels: Tensor) -> float:
@@ -36,8 +93,8 @@ def fit_scale(method: Method, data: ClassRows, is_base: Tensor) -> float:
     budget = min(_MOST_ROWS, _MOST_SCORES // len(data))
     held = ((data.counts + 3) // 5).clamp(max=math.ceil(budget / len(data)))
     held *= held.cumsum(0) <= 2 * budget
-    memory = ClassMemory.empty(data.dimensions, is_base)
-    method.update(memory.grown(data.after(held), method.examples_per_class(memory)), torch.ones_like(is_base))
+    memory, kept = ClassMemory.empty(data.dimensions, is_base), method.prepared(data.after(held))
+    method.update(memory.grown(kept, method.examples_per_class(memory)), torch.ones_like(is_base))
     # With one row per class nothing can be held out, and the rows themselves give a cautious scale.
     checked = data.first(held) if held.any() else data.where(torch.arange(len(data)) < budget)
     return best_scale(method(checked.rows().to(method.device)).cpu(), checked.labels)

@@ -11,15 +11,14 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from lowshot.cpaan.recipe import choose_recipe
 from lowshot.data.arrays import as_features, as_labels, encode_labels, tensor_of
 from lowshot.data.atomic import PathLike
 from lowshot.data.classes import ClassRows, find_base_classes
 from lowshot.devices import choose_device
-from lowshot.errors import InputError, check_choice, check_integer
+from lowshot.errors import InputError, check_integer
 from lowshot.fitting import fit_model
 from lowshot.method import Run
-from lowshot.methods import METHOD_NAMES
+from lowshot.methods import choose_method, spell
 from lowshot.model import Model, read_model, write_model
 
 _SCORES_AT_ONCE = 1 << 21
@@ -29,10 +28,10 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
     """A classifier over feature vectors, for data in which some classes have only a few rows.
 
     Args:
-        method: "auto", or a name from `lowshot.methods.METHODS`.
+        method: "auto", or a name from `lowshot.methods.METHODS`. Settings may follow it: "cpaan:head=linear".
         random_state: the seed. The same seed, data and machine give the same model.
         recipe: CP-AAN's settings, "default" or "paper".
-        episodes: how many episodes CP-AAN trains for, if not its recipe's number.
+        episodes: how long a method that trains does so, if not its usual number.
         checkpoint: a file that CP-AAN saves its training to, and resumes from if it exists.
         device: "auto", "cpu", "cuda" or "cuda:N".
         verbose: show progress on standard error.
@@ -41,7 +40,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         classes_: the labels, sorted. Score columns follow them.
         base_classes_: the labels that had many rows in `fit`.
         class_counts_: the rows seen of each class.
-        method_: the method in use, and `reason_` why.
+        method_: the method in use, `specification_` the same with its settings, and `reason_` why.
     """
 
     def __init__(
@@ -65,15 +64,14 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Learn from features [rows, D] and their labels. Classes with many rows become the base classes."""
-        check_choice("method", self.method, METHOD_NAMES)
-        recipe, device = choose_recipe(self.recipe, self.episodes), choose_device(self.device)
+        choice, device = choose_method(self.method, self.recipe, self.episodes), choose_device(self.device)
         run = Run(self._seed(), self.verbose, self.checkpoint)
         features = as_features(X)
         labels, numbers = encode_labels(as_labels(y, len(features)))
         if len(labels) < 2:
             raise InputError(f"labels name only one class, {labels[0].item()!r}; a classifier needs two")
         data = ClassRows.group(features, numbers, len(labels))
-        return self._adopt(fit_model(self.method, recipe, data, find_base_classes(data.counts), run, device), labels)
+        return self._adopt(fit_model(choice, data, find_base_classes(data.counts), run, device), labels)
 
     def add_classes(self, X: Any, y: Any) -> Self:
         """Take in new classes, or more rows of known ones, without the old data and without training."""
@@ -106,7 +104,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         return self.classes_[best[:, 1].astype(int)], best[:, 0]
 
     def generate(self, label: Any, count: int) -> np.ndarray:
-        """`count` synthetic feature rows of a known class, from CP-AAN's generator."""
+        """`count` synthetic feature rows of a known class, from a method that generates, such as CP-AAN."""
         check_is_fitted(self)
         check_integer("count", count, 1)
         which = torch.tensor([label == known for known in self._labels.tolist()])
@@ -141,6 +139,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         self.classes_, self.class_counts_ = labels[order], model.memory.counts.numpy()[order]
         self.base_classes_ = np.sort(labels[model.memory.is_base.numpy()])
         self.method_, self.reason_, self.n_features_in_ = model.name, model.reason, model.memory.means.shape[1]
+        self.specification_ = spell(model.name, model.method.settings)
         return self
 
     def _checked(self, X: Any) -> np.ndarray:

@@ -1,16 +1,15 @@
 """From labelled rows to a model."""
 
-from dataclasses import asdict
-
 import torch
 from torch import Tensor
 
-from lowshot.calibration import fit_scale
-from lowshot.cpaan.recipe import Recipe
+from lowshot.auto import Decision, decide
+from lowshot.calibration import Calibration, fit_scale
 from lowshot.data.classes import LEAST_BASE_ROWS, ClassMemory, ClassRows
 from lowshot.errors import InputError
+from lowshot.held_out import calibrate
 from lowshot.method import Run
-from lowshot.methods import METHODS, build_method
+from lowshot.methods import METHODS, Choice, build_method
 from lowshot.model import Model
 
 
@@ -24,14 +23,17 @@ def check_base_count(name: str, count: int) -> None:
 
 
 @torch.no_grad()
-def fit_model(name: str, recipe: Recipe, data: ClassRows, is_base: Tensor, run: Run, device: torch.device) -> Model:
-    count, reason = int(is_base.sum()), "it was asked for"
-    check_base_count(name, count)
-    if name == "auto":
-        name = "covariance-prior" if count >= 2 else "prototypes"
-        reason = f"{count} of the {len(data)} classes have many rows, and a covariance prior needs 2"
+def fit_model(choice: Choice, data: ClassRows, is_base: Tensor, run: Run, device: torch.device) -> Model:
+    check_base_count(choice.name, int(is_base.sum()))
     data = data.shuffled(run.seed)
-    method = build_method(name, data.dimensions, asdict(recipe) if name == "cpaan" else {}, run.seed).to(device)
-    method.fit(data.classes(is_base) if count >= 2 else data, run)
+    decision = (
+        decide(data, is_base, run.seed, device) if choice.name == "auto" else Decision(choice, "it was asked for", [])
+    )
+    name, settings = decision.choice
+    method, base = build_method(name, data.dimensions, settings, run.seed).to(device), data.classes(is_base)
+    method.check_class_count(len(data))
+    method.fit(method.prepared(base if len(base) >= 2 else data), run)
+
     scale = fit_scale(method, data, is_base)
-    return Model(name, reason, method, ClassMemory.empty(data.dimensions, is_base), scale).grown(data)
+    calibration = calibrate(decision.rehearsals, scale) if decision.rehearsals else Calibration(scale)
+    return Model(name, decision.reason, method, ClassMemory.empty(data.dimensions, is_base), calibration).grown(data)

@@ -1,18 +1,23 @@
 """What a low-shot method is."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lowshot.data.arrays import MOST_CLASSES
 from lowshot.data.atomic import PathLike
 from lowshot.data.classes import ClassMemory, ClassRows
 from lowshot.data.spaces import PlainSpace
+from lowshot.errors import InputError
 from lowshot_ext import prototype_logits
+
+_KEPT_ROWS = 16_384
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,11 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def signed_power(values: Tensor, power: float) -> Tensor:
+    """Tukey's transform, extended to negative values."""
+    return values if power == 1 else values.abs().pow_(power).copysign_(values)
+
+
 class Method(nn.Module):
     """Learns what carries over from the base classes, then scores features against any set of classes.
 
@@ -40,6 +50,9 @@ class Method(nn.Module):
     """
 
     least_base_classes: ClassVar[int] = 0
+    most_classes = MOST_CLASSES
+    keeps_rows = False  # whether `update` needs more of a class than its mean
+    power, unit_length = 1.0, False  # how features are prepared, before anything is computed from them
     prototypes: Tensor
     history: Tensor  # [episodes, terms]
     loss_names: tuple[str, ...] = ("loss",)
@@ -47,7 +60,7 @@ class Method(nn.Module):
     def __init__(self, dimensions: int, space: PlainSpace | None = None, cosine: bool = False) -> None:
         super().__init__()
         self.space, self.cosine = space or PlainSpace(), cosine
-        self.settings: dict[str, Any] = {}  # the keywords that build this method again
+        self.settings: dict[str, Any] = {}  # the keywords that build this method again, set by `build_method`
         self.register_buffer("prototypes", torch.empty(0, dimensions))
         self.register_buffer("history", torch.empty(0))
 
@@ -60,17 +73,31 @@ class Method(nn.Module):
         """Whether a class's score depends on nothing but its own mean and count, so that episodes can be batched."""
         return all(getattr(type(self), name) is getattr(Method, name) for name in ("class_centres", "update", "scores"))
 
+    def copy(self) -> Self:
+        """`update` replaces buffers and never writes into them, so a copy can share their contents."""
+        return copy.deepcopy(self, {id(tensor): tensor for tensor in (*self.buffers(), *self.parameters())})
+
+    def check_class_count(self, count: int) -> None:
+        if count > self.most_classes:
+            raise InputError(f"this method takes up to {self.most_classes:,} classes, not {count:,}; use method 'auto'")
+
     def examples_per_class(self, memory: ClassMemory) -> int:
-        """How many rows of each class the model must keep for `update`."""
-        return 0
+        return min(256, max(32, _KEPT_ROWS // max(1, int(memory.is_base.sum())))) if self.keeps_rows else 0
+
+    def prepare(self, features: Tensor) -> Tensor:
+        features = signed_power(features, self.power)
+        return F.normalize(features, dim=-1, eps=1e-20) if self.unit_length else features
+
+    def prepared(self, data: ClassRows) -> ClassRows:
+        return data if self.power == 1 and not self.unit_length else replace(data, transform=self.prepare)
 
     def fit(self, base: ClassRows, run: Run) -> None:
-        """`base` is all classes if none has many rows. Each class's rows come shuffled."""
+        """`base` is prepared, and is all classes if none has many rows. Each class's rows come shuffled."""
         self.space.fit(base)
 
-    def points(self, features: Tensor) -> Tensor:
+    def points(self, prepared: Tensor) -> Tensor:
         """Prepared features in the method's space, on its device."""
-        return self.space(features.to(self.device))
+        return self.space(prepared.to(self.device))
 
     def class_centres(self, memory: ClassMemory, which: Tensor) -> Tensor:
         return self.space.prototypes(self.points(memory.means[which]), memory.counts[which].to(self.device))
@@ -84,9 +111,14 @@ class Method(nn.Module):
     def normalised(self, points: Tensor) -> Tensor:
         return F.normalize(points, dim=-1) if self.cosine else points
 
+    def prototypes_of(self, support: Tensor) -> Tensor:
+        """Where `means_suffice`: prototypes [..., D] from points [..., shots, D]."""
+        shots = torch.tensor(support.shape[-2], device=support.device)
+        return self.normalised(self.space.prototypes(support.mean(-2), shots))
+
     def scores(self, points: Tensor) -> Tensor:
         """[rows, classes]: logits, up to a temperature."""
         return prototype_logits(self.normalised(points), self.prototypes)
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.scores(self.points(features))
+        return self.scores(self.points(self.prepare(features)))

@@ -1,14 +1,15 @@
 """A fitted model, how it grows, and its file."""
 
-import copy
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lowshot.cpaan.method import CPAAN
+from lowshot.augmenting import Augmenting
+from lowshot.calibration import Calibration
 from lowshot.data.atomic import PathLike
 from lowshot.data.classes import ClassMemory, ClassRows
 from lowshot.data.tensor_file import TensorFormat
@@ -27,28 +28,33 @@ class Model:
     reason: str
     method: Method
     memory: ClassMemory
-    scale: float = 1.0
+    calibration: Calibration
 
     @torch.no_grad()
     def grown(self, new: ClassRows) -> "Model":
         """A model that has these rows too. This one is unchanged, even if that fails."""
-        memory = self.memory.grown(new, self.method.examples_per_class(self.memory))
-        # `update` replaces buffers and never writes into them, so the copy can share their contents.
-        method = copy.deepcopy(self.method, {id(t): t for t in (*self.method.buffers(), *self.method.parameters())})
+        self.method.check_class_count(len(new))
+        memory = self.memory.grown(self.method.prepared(new), self.method.examples_per_class(self.memory))
+        method = self.method.copy()
         method.update(memory, new.counts > 0)
         return replace(self, method=method, memory=memory)
 
+    @cached_property
+    def _line(self) -> Tensor:
+        return self.calibration.line(self.memory).to(self.method.device)
+
     @torch.no_grad()
     def logits(self, features: Tensor) -> Tensor:
-        return self.method(features.to(self.method.device, torch.float32)).mul_(self.scale)
+        scores = self.method(features.to(self.method.device, torch.float32))
+        return torch.addcmul(self._line[1], scores, self._line[0], out=scores)
 
     @torch.no_grad()
     def generate(self, which: Tensor, count: int) -> Tensor:
         """Synthetic features [classes under the mask, count, D]."""
-        if not isinstance(self.method, CPAAN):
-            raise InputError(f"only CP-AAN generates features, and this model uses {self.name!r}")
+        if not isinstance(self.method, Augmenting):
+            raise InputError(f"method {self.name!r} does not generate features; 'cpaan' does")
         points = torch.stack(list(self.method.generate(self.memory, which, count)))
-        return self.method.space.inverse(points.flatten(0, 1)).view_as(points).cpu()
+        return self.method.features(points.flatten(0, 1)).view_as(points).cpu()
 
 
 def write_model(path: PathLike, model: Model, labels: np.ndarray, parameters: dict[str, Any]) -> None:
@@ -56,7 +62,7 @@ def write_model(path: PathLike, model: Model, labels: np.ndarray, parameters: di
         "method": model.name,
         "reason": model.reason,
         "settings": model.method.settings,
-        "scale": model.scale,
+        "calibration": asdict(model.calibration),
         "labels": labels.tolist(),
         "label_type": "str" if labels.dtype.kind == "U" else labels.dtype.name,
         "parameters": parameters,
@@ -80,7 +86,8 @@ def read_model(path: PathLike) -> tuple[Model, np.ndarray, dict[str, Any]]:
             owner, _, attribute = name.rpartition(".")
             setattr(method.get_submodule(owner), attribute, tensors[f"method.{name}"])
         method.load_state_dict({name: tensors[f"method.{name}"] for name in method.state_dict()}, assign=True)
-        model = Model(description["method"], description["reason"], method, memory, float(description["scale"]))
+        calibration = Calibration(**description["calibration"])
+        model = Model(description["method"], description["reason"], method, memory, calibration)
         labels = np.array(description["labels"], dtype=description["label_type"])
         if model.logits(memory.means[:1]).shape != (1, len(labels)) or len(memory.counts) != len(labels):
             raise ValueError("class counts differ")

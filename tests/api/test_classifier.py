@@ -220,7 +220,7 @@ def spoiled(x, value):
         (lambda d: quick(device="cuda:99").fit(d.x, d.y), "'cuda:99' is not available"),
         (lambda d: quick().fit(d.x, d.y).predict(d.x[:, :5]), "5 dimensions, but the model has 16"),
         (lambda d: quick().fit(d.x, d.y).add_classes(d.x[:1], ["cat"]), "labels are like 0, but these are like 'cat'"),
-        (lambda d: quick().fit(d.x, d.y).generate(8, 5), "only CP-AAN generates"),
+        (lambda d: quick().fit(d.x, d.y).generate(8, 5), "does not generate"),
     ],
 )
 def test_a_mistake_is_named(call, message, data):

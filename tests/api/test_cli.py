@@ -91,8 +91,8 @@ def test_help_loads_no_heavy_library():
     [
         ("fit missing.npz -o out", "missing.npz: No such file"),
         ("fit . -o out", "directory"),
-        ("fit cut.npz -o out", "cut.npz: not an .npz file, or damaged"),
-        ("fit queries.npz -o out", "queries.npz: needs one array called 'labels', but holds features"),
+        ("fit cut.npz -o out", "cut.npz: is damaged, or holds no features"),
+        ("fit queries.npz -o out", "queries.npz: has no array or column called 'labels'"),
         ("fit nan.npz -o out", "nan.npz: feature row 17 is NaN"),
         ("fit pickled.npz -o out", "pickled.npz: 'labels' holds"),
         ("fit base.npz", "--output"),
@@ -108,7 +108,10 @@ def test_help_loads_no_heavy_library():
         ("predict queries.npz model -o out", "queries.npz: not a lowshot model"),
         ("predict model queries.npz -o model", "choose another name"),
         ("evaluate all.npz --shots 1,x", "--shots must be"),
-        ("evaluate all.npz --shots 30 --base-classes base.txt", "has 30 rows, but needs 30 to learn from and 1"),
+        (
+            "evaluate all.npz --shots 30 --base-classes base.txt",
+            "has 30 rows, but needs 31 to learn from and to test on",
+        ),
         ("evaluate new.npz --base-classes base.txt", "base.txt: line 1 names 'NA'"),
         ("evaluate all.npz --methods cpaan,svm --json out", "got 'svm'"),
         ("train", "train"),

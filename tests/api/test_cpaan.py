@@ -7,9 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowshot import InputError, LowShotClassifier
 from lowshot.cpaan import trainer as trainer_module
-from lowshot.cpaan.episodes import neighbour_logits
+from lowshot.cpaan.episodes import neighbour_weights
 from lowshot.cpaan.objective import LOSS_NAMES
-from lowshot.cpaan.recipe import RECIPES
+from lowshot.cpaan.recipe import RECIPES, VARIANTS
 from lowshot.cpaan.trainer import Trainer
 from lowshot.data.classes import ClassRows
 from lowshot.methods import build_method
@@ -79,7 +79,7 @@ def test_the_covariance_loss_makes_a_plain_generator_keep_covariance(classes):
         terms = [trainer.prepare(episode) or trainer.step() for episode in range(400)]
         return torch.stack(terms)[-20:, LOSS_NAMES.index("covariance")].mean()
 
-    assert final_distance(0.5) < 0.6 * final_distance(0.0)
+    assert final_distance(0.5) < 0.6 * final_distance(1e-9)
 
 
 class Operations(TorchDispatchMode):
@@ -126,10 +126,10 @@ def test_episodes_keep_meta_novel_and_meta_base_apart(classes):
 
 def test_neighbour_weights_favour_near_classes_at_any_scale():
     novel, base = torch.zeros(1, 1), torch.arange(1.0, 21)[:, None]
-    weights = neighbour_logits(novel, base, 4).softmax(-1)[0]
+    weights = neighbour_weights(novel, base, RECIPES["default"])[0]
     assert (weights.diff() <= 0).all()
     assert (weights[0] / weights[4]).item() == pytest.approx(np.e**2)
-    torch.testing.assert_close(neighbour_logits(novel, base * 1000, 4).softmax(-1)[0], weights)
+    torch.testing.assert_close(neighbour_weights(novel, base * 1000, RECIPES["default"])[0], weights)
 
 
 def test_generated_rows_have_the_base_classes_spread(classes):
@@ -137,3 +137,23 @@ def test_generated_rows_have_the_base_classes_spread(classes):
     generated = LowShotClassifier("cpaan", episodes=30).fit(x, y).generate(6, 300)
     real = np.cov(x[y == 0].T)
     assert np.linalg.norm(np.cov(generated.T) - real) < 0.35 * np.linalg.norm(real)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "expected"), [("hard", [0] + [1 / 4] * 4 + [0] * 2), ("uniform", [0] + [1 / 6] * 6)]
+)
+def test_other_samplings_weigh_their_classes_equally(sampling, expected):
+    recipe, excluded = replace(RECIPES["default"], sampling=sampling), torch.arange(7) == 0
+    weights = neighbour_weights(torch.zeros(1, 1), torch.arange(7.0)[:, None], recipe, excluded)
+    assert weights[0].tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("variant", "terms", "mixture"),
+    [("c-gan", 2, False), ("ccyc-gan", 3, False), ("cdeli-gan", 3, True), ("ccov-gan", 4, True)],
+)
+def test_each_variant_adds_its_part(classes, variant, terms, mixture):
+    trainer = make_trainer(*classes([15] * 9), "paper", hidden=32, **VARIANTS[variant])
+    trainer.prepare(0)
+    assert (trainer.step() > 0).tolist() == [True] * terms + [False] * (4 - terms)
+    assert any(p.numel() for name, p in trainer.objective.named_parameters() if name.startswith("noise")) == mixture

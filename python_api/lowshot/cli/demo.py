@@ -23,21 +23,17 @@ def demo(
     import numpy as np
     from sklearn.datasets import load_digits
 
-    from lowshot.cpaan.recipe import choose_recipe
+    from lowshot.data.split import make_split
     from lowshot.devices import choose_device
-    from lowshot.evaluation.compare import fit_to_base
+    from lowshot.evaluation.compare import choose_methods, fit_to_base
     from lowshot.evaluation.digits_picture import draw_digits
     from lowshot.evaluation.lowshot import evaluate_lowshot
-    from lowshot.evaluation.split import make_split
     from lowshot.method import Run
 
     print("Handwritten digits (UCI, by Alpaydin and Kaynak): 0 to 5 are base classes, and 6 to 9 are novel.")
-    features, labels = load_digits(return_X_y=True)
-    split = make_split(features, labels, np.arange(6), 5, seed)
-    methods = ["prototypes", "covariance-prior", "cpaan"]
-    models = fit_to_base(
-        split, methods, choose_recipe("default", episodes), Run(seed, not quiet), choose_device(device)
-    )
-    print_results(evaluate_lowshot(models, split, [1, 5], 40, seed), ["novel top-1", "all top-1"])
+    split = make_split(load_digits(return_X_y=True), np.arange(6), 5, seed)
+    methods = choose_methods(["prototypes", "covariance-prior", "cpaan"], episodes=episodes)
+    models = fit_to_base(split, methods, Run(seed, not quiet), choose_device(device))
+    print_results(evaluate_lowshot(models, split, [1, 5], 40, seed))
     draw_digits(output, models["cpaan"], split, seed)
     print(f"Wrote {output}")

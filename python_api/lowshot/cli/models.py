@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from lowshot.cli.options import Data, Device, Episodes, ModelFile, Output, Quiet, RecipeName, Seed
+from lowshot.cli.options import Data, Device, Episodes, Labels, ModelFile, Output, Quiet, RecipeName, Seed
 from lowshot.data.atomic import check_writable
 from lowshot.data.predictions import write_predictions
 from lowshot.errors import about
@@ -14,7 +14,8 @@ from lowshot.errors import about
 def fit(
     data: Data,
     output: Output,
-    method: Annotated[str, Option(help="auto, cpaan, covariance-prior or prototypes.")] = "auto",
+    method: Annotated[str, Option(help="auto, cpaan, covariance-prior, prototypes, logistic and more.")] = "auto",
+    labels: Labels = None,
     recipe: RecipeName = "default",
     episodes: Episodes = None,
     checkpoint: Annotated[
@@ -27,9 +28,10 @@ def fit(
 ) -> None:
     """Fit a classifier. Classes with many rows teach it how classes vary."""
     temporary = output.parent / f"{output.name}.checkpoint"
-    check_writable(output, data, checkpoint)
+    check_writable(output, data, labels, checkpoint)
 
     from lowshot import LowShotClassifier
+    from lowshot.cpaan.recipe import VARIANTS
     from lowshot.data.feature_files import read_labelled
 
     model = LowShotClassifier(
@@ -41,32 +43,34 @@ def fit(
         device=device,
         verbose=not quiet,
     )
-    model.fit(*read_labelled(data)).save(output)
-    if checkpoint is None and model.method_.startswith("cpaan"):
+    model.fit(*read_labelled(data, labels)).save(output)
+    if checkpoint is None and model.method_ in VARIANTS:
         temporary.unlink(missing_ok=True)
     base, classes = len(model.base_classes_), len(model.classes_)
     print(f"Wrote {output}: {classes} classes, {base} base and {classes - base} few-shot.")
-    print(f"Method {model.method_}" + (f": {model.reason_}." if method == "auto" else "."))
+    print(f"Method {model.specification_}" + (f": {model.reason_}." if method == "auto" else "."))
 
 
-def add(model: ModelFile, data: Data, output: Output, device: Device = "auto") -> None:
+def add(model: ModelFile, data: Data, output: Output, labels: Labels = None, device: Device = "auto") -> None:
     """Add new classes, or more rows of known ones, to a model."""
-    check_writable(output, data)
+    check_writable(output, data, labels)
 
     from lowshot import LowShotClassifier
     from lowshot.data.feature_files import read_labelled
 
-    classifier, (features, labels) = LowShotClassifier.load(model, device), read_labelled(data)
+    classifier, (features, given) = LowShotClassifier.load(model, device), read_labelled(data, labels)
+    if classifier.classes_.dtype.kind == "U" and (labels or data).suffix.lower() in (".csv", ".tsv", ".txt"):
+        given = given.astype(str)  # in text, a class called "7" cannot be told from the number
     before = len(classifier.classes_)
     with about(data):
-        classifier.add_classes(features, labels)
+        classifier.add_classes(features, given)
     classifier.save(output)
     print(f"Wrote {output}: {len(classifier.classes_)} classes, {len(classifier.classes_) - before} of them new.")
 
 
 def predict(
     model: ModelFile,
-    data: Annotated[Path, Argument(metavar="DATA", help="An .npz file with an array 'features'.")],
+    data: Annotated[Path, Argument(metavar="DATA", help="Features, in any format that `fit` reads.")],
     output: Output,
     device: Device = "auto",
 ) -> None:

@@ -5,11 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Data = Annotated[Path, Argument(metavar="DATA", help="An .npz file with arrays 'features' and 'labels'.")]
+Data = Annotated[Path, Argument(metavar="DATA", help="Features and labels: .npz, .csv, .parquet, .pt, .hdf5 and more.")]
+Labels = Annotated[Path | None, Option(help="The labels, if DATA has none: .npy, .pt, or text with one to a line.")]
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A model from `lowshot fit`.")]
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The same seed gives the same result.")]
 RecipeName = Annotated[str, Option("--recipe", help="CP-AAN's settings: default or paper.")]
-Episodes = Annotated[int | None, Option(min=0, help="CP-AAN's training episodes, if not the recipe's.")]
+Episodes = Annotated[int | None, Option(min=0, help="Training episodes, for methods that train.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]

@@ -14,17 +14,23 @@ from lowshot_ext import prototype_logits
 _MOST_ROWS_PER_CLASS = 1000
 
 
-def neighbour_logits(novel: Tensor, base: Tensor, neighbours: int, excluded: Tensor | None = None) -> Tensor:
-    """The paper's similarity (2) as logits [N, B], at a temperature that does not depend on the features' scale.
+def neighbour_weights(novel: Tensor, base: Tensor, recipe: Recipe, excluded: Tensor | None = None) -> Tensor:
+    """How likely each base class is to be a novel class's source, [N, B].
 
-    Each row is scaled so that its `neighbours + 1`-th nearest class is e^2 times less likely than its nearest.
+    Soft weights are the paper's similarity (2), at a temperature that does not depend on the features' scale:
+    the `neighbours + 1`-th nearest class is e^2 times less likely than the nearest.
     """
     logits = prototype_logits(novel, base)
     if excluded is not None:
         logits = logits.masked_fill(excluded, -math.inf)
-    nearest = logits.topk(min(neighbours + 1, logits.shape[-1])).values
-    gaps = (nearest[:, :1] - nearest).nan_to_num(posinf=0).amax(-1, keepdim=True)
-    return 2 * (logits - nearest[:, :1]) / gaps.clamp(min=1e-6)
+    nearest = logits.topk(min(recipe.neighbours + 1, logits.shape[-1])).values
+    if recipe.sampling == "soft":
+        gaps = (nearest[:, :1] - nearest).nan_to_num(posinf=0).amax(-1, keepdim=True)
+        return (2 * (logits - nearest[:, :1]) / gaps.clamp(min=1e-6)).softmax(-1)
+    chosen = logits.isfinite()
+    if recipe.sampling == "hard":
+        chosen &= logits >= nearest[:, : recipe.neighbours].amin(-1, keepdim=True)
+    return chosen / chosen.sum(-1, keepdim=True)
 
 
 class Episode(NamedTuple):
@@ -49,11 +55,7 @@ class EpisodeSampler:
         self.recipe, self.space = recipe, space
         self.prototypes = space(base.means.to(device))
         base = base.first(_MOST_ROWS_PER_CLASS)
-        self.rows = torch.empty(len(base.order), base.dimensions, device=device)
-        filled = 0
-        for rows, _ in base.chunks():
-            self.rows[filled : filled + len(rows)] = space(rows.to(device))
-            filled += len(rows)
+        self.rows = base.mapped(space, device)
         self.counts, self.starts = base.counts.to(device), base.starts.to(device)
 
         # Most classes must stay meta-base, or the neighbours would not be near.
@@ -78,7 +80,7 @@ class EpisodeSampler:
         prototypes, rows = self._meta_novel(novel, for_order, for_shots)
 
         is_novel = torch.zeros_like(for_classes, dtype=torch.bool).scatter(0, novel, True)
-        weights = neighbour_logits(prototypes, self.prototypes, self.recipe.neighbours, is_novel).softmax(-1)
+        weights = neighbour_weights(prototypes, self.prototypes, self.recipe, is_novel)
         # Classes are sampled by similarity, so the losses need no weights.
         sources = torch.searchsorted(weights.cumsum(-1), for_pairs * 0.9999, right=True).clamp(max=len(is_novel) - 1)
         counts = self.counts[sources][..., None]

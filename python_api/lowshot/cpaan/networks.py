@@ -55,7 +55,7 @@ class Discriminator(nn.Module):
 
 
 class MixtureNoise(nn.Module):
-    """Equally likely Gaussians with learned means and deviations."""
+    """Equally likely Gaussians with learned means and deviations; with none, the standard Gaussian."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
@@ -66,6 +66,8 @@ class MixtureNoise(nn.Module):
     def forward(self, uniform: Tensor, normal: Tensor) -> Tensor:
         """From uniform numbers [...] and standard normal ones [..., Z]."""
         count = len(self.means)
+        if count == 0:
+            return normal
         # A product, because the backward of indexing adds in no fixed order on a GPU.
         chosen = (uniform[..., None] * count).long().clamp(max=count - 1)
         component = (chosen == torch.arange(count, device=chosen.device)).to(normal.dtype)

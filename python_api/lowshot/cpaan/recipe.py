@@ -1,8 +1,6 @@
 """The settings of CP-AAN."""
 
-from dataclasses import dataclass, replace
-
-from lowshot.errors import check_choice, check_integer
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -14,6 +12,8 @@ class Recipe:
     shots: int = 10
     base_rows: int = 40  # translated into each novel class per episode
     neighbours: int = 5  # base classes that those rows come from
+    sampling: str = "soft"  # of those classes: NBS-S; "hard", NBS-H; or "uniform"
+    head: str = "prototype"  # or "linear"
     hidden: int = 512
     noise_dimensions: int = 100
     mixture_components: int = 50
@@ -42,10 +42,11 @@ RECIPES = {
     ),
 }
 
-
-def choose_recipe(name: str, episodes: int | None) -> Recipe:
-    check_choice("recipe", name, RECIPES)
-    if episodes is None:
-        return RECIPES[name]
-    check_integer("episodes", episodes, 0)
-    return replace(RECIPES[name], episodes=int(episodes))
+# The paper's variants, as changes to a recipe.
+VARIANTS: dict[str, dict[str, float]] = {
+    "c-gan": {"cycle_weight": 0.0, "mixture_components": 0, "covariance_weight": 0.0},
+    "ccyc-gan": {"mixture_components": 0, "covariance_weight": 0.0},
+    "cdeli-gan": {"covariance_weight": 0.0},
+    "ccov-gan": {},
+    "cpaan": {},
+}

@@ -1,7 +1,7 @@
 """Rows grouped by class, and what a model remembers of them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -22,6 +22,7 @@ class ClassRows:
     features: np.ndarray
     order: Tensor  # row numbers, class by class
     counts: Tensor
+    transform: Callable[[Tensor], Tensor] | None = None  # applied to rows as they are read
 
     @classmethod
     def group(cls, features: np.ndarray, classes: np.ndarray | Tensor, count: int) -> "ClassRows":
@@ -50,11 +51,17 @@ class ClassRows:
 
     def where(self, keep: Tensor) -> "ClassRows":
         """The same classes with fewer rows."""
-        return ClassRows(self.features, self.order[keep], self.labels[keep].bincount(minlength=len(self)))
+        return replace(self, order=self.order[keep], counts=self.labels[keep].bincount(minlength=len(self)))
 
     def classes(self, keep: Tensor) -> "ClassRows":
         """Fewer classes, chosen by a mask."""
-        return ClassRows(self.features, self.order[keep[self.labels]], self.counts[keep])
+        return replace(self, order=self.order[keep[self.labels]], counts=self.counts[keep])
+
+    def reordered(self, classes: Tensor) -> "ClassRows":
+        """The given classes, numbered in that order."""
+        counts = self.counts[classes]
+        shifts = (self.starts[classes] - counts.cumsum(0) + counts).repeat_interleave(counts)
+        return replace(self, order=self.order[torch.arange(len(shifts)) + shifts], counts=counts)
 
     def first(self, limit: int | Tensor) -> "ClassRows":
         """At most `limit` rows of each class."""
@@ -66,10 +73,19 @@ class ClassRows:
     def shuffled(self, seed: int) -> "ClassRows":
         """A random order within each class."""
         mixed = torch.from_numpy(np.random.default_rng(seed).permutation(len(self.order)))
-        return ClassRows(self.features, self.order[mixed[self.labels[mixed].argsort(stable=True)]], self.counts)
+        return replace(self, order=self.order[mixed[self.labels[mixed].argsort(stable=True)]])
 
-    def rows(self, part: slice = slice(None)) -> Tensor:
-        return tensor_of(self.features[self.order[part].numpy()]).float()
+    def rows(self, part: slice | Tensor = slice(None)) -> Tensor:
+        rows = tensor_of(self.features[self.order[part].numpy()]).float()
+        return self.transform(rows) if self.transform else rows
+
+    def mapped(self, function: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
+        """`function` of every row, as [rows, D], with no second copy on the way."""
+        result, filled = torch.empty(len(self.order), self.dimensions, device=device), 0
+        for rows, _ in self.chunks():
+            result[filled : filled + len(rows)] = function(rows.to(device))
+            filled += len(rows)
+        return result
 
     def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Rows and their classes, a few megabytes at a time."""
@@ -113,6 +129,11 @@ class ClassMemory:
     def examples(self) -> ClassRows:
         return ClassRows(self.example_rows.numpy(), torch.arange(len(self.example_rows)), self.example_counts)
 
+    @property
+    def teacher(self) -> "ClassMemory":
+        """The memory in which to look for base classes."""
+        return self
+
     def grown(self, new: ClassRows, examples_per_class: int) -> "ClassMemory":
         """With more rows. `new` numbers its classes as this memory does, and may go on past them."""
 
@@ -125,3 +146,20 @@ class ClassMemory:
         labels = torch.cat([self.examples.labels, added.labels])
         rows = torch.cat([self.example_rows, added.rows()])[labels.argsort(stable=True)]
         return ClassMemory(means, counts, padded(self.is_base), rows, labels.bincount(minlength=len(new)))
+
+
+@dataclass(frozen=True)
+class EpisodeMemory(ClassMemory):
+    """An episode's classes. They learn from the base classes, and do not compete with them."""
+
+    base: ClassMemory
+
+    @classmethod
+    def of(cls, support: Tensor, base: ClassMemory) -> "EpisodeMemory":
+        """From rows [ways, shots, D]."""
+        counts = torch.full((len(support),), support.shape[1])
+        return cls(support.mean(1), counts, counts < 0, support.flatten(0, 1), counts, base)
+
+    @property
+    def teacher(self) -> ClassMemory:
+        return self.base

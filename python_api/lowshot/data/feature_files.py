@@ -1,72 +1,161 @@
-"""Reads features and class lists from files."""
+"""Reads features and labels from the files that users hold. None of the readers can execute a file."""
 
+import pickle
 import zipfile
 import zlib
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
+import safetensors
+import torch
 
 from lowshot.data.arrays import as_features, as_labels, check_size
+from lowshot.data.pickles import read_pickle
+from lowshot.data.text_files import LABEL_NAMES, plain_name, read_label_lines
 from lowshot.errors import InputError, about
 
+_FEATURE_NAMES = ("features", "all_feats", "all_features", "feats", "embeddings", "x")
+_LABEL_NAMES = (*LABEL_NAMES, "all_labels", "targets", "y")
+_DAMAGE = (zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, safetensors.SafetensorError, EOFError, OSError)
+_WRONG_CONTENT = (ValueError, TypeError, KeyError, IndexError, AttributeError, RuntimeError, OverflowError)
 
-def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    members = [member for member in archive.namelist() if member.lower() == f"{name}.npy"]
-    if len(members) != 1:
-        found = ", ".join(member.removesuffix(".npy") for member in archive.namelist()[:10]) or "nothing"
-        raise InputError(f"needs one array called '{name}', but holds {found}")
-    with archive.open(members[0]) as stream:
-        old = np.lib.format.read_magic(stream) == (1, 0)
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
-        if dtype.hasobject:
-            fix = "labels.astype(str)" if name == "labels" else "np.stack(features)"
-            raise InputError(f"'{name}' holds pickled Python objects, which are not loaded; save {fix} instead")
-        if name == "features":
-            check_size(shape)
-        stream.seek(0)
-        return np.lib.format.read_array(stream, allow_pickle=False)
+Contents = tuple[Any, Any]  # features, and labels or None
 
 
-def _read_npz(path: Path, *names: str) -> list[np.ndarray]:
+def _by_name(names: Iterable[Any], read: Callable[[Any], Any]) -> Contents:
+    names = list(names)
+    features, labels = (
+        next((found for wanted in known if (found := [name for name in names if plain_name(name) == wanted])), [])
+        for known in (_FEATURE_NAMES, _LABEL_NAMES)
+    )
+    if len(features) != 1 or len(labels) > 1:
+        held = ", ".join(map(str, names[:10])) or "nothing"
+        raise InputError(f"needs one array called '{'labels' if len(features) == 1 else 'features'}', but holds {held}")
+    return read(features[0]), read(labels[0]) if labels else None
+
+
+def _from_object(content: Any) -> Contents:
+    """Named arrays, a dictionary from label to vectors, a pair of features and labels, or features alone."""
+    if isinstance(content, Mapping):
+        if (
+            not content
+            or any(plain_name(key) in _FEATURE_NAMES[:-1] for key in content)
+            or set(content) in ({"x", "y"}, {"X", "y"})
+        ):
+            return _by_name(content, content.__getitem__)
+        counts = [len(vectors) for vectors in content.values()]
+        rows = np.concatenate([np.stack(list(vectors)) for vectors in content.values() if len(vectors)])
+        return rows, as_labels(list(content), len(content)).repeat(counts)
+    is_pair = isinstance(content, (tuple, list)) and len(content) == 2 and np.ndim(content[0]) == 2
+    return tuple(content) if is_pair else (content, None)
+
+
+def _read_array(stream: BinaryIO | Any, name: str) -> np.ndarray:
+    old = np.lib.format.read_magic(stream) == (1, 0)
+    shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+    if dtype.hasobject:
+        raise InputError(
+            f"'{name}' holds pickled objects, which are not loaded; save labels.astype(str) or np.stack(features)"
+        )
+    if len(shape) == 2:
+        check_size(shape)
+    stream.seek(0)
+    return np.lib.format.read_array(stream, allow_pickle=False)
+
+
+def _read_npy(path: Path) -> Contents:
+    with path.open("rb") as stream:
+        return _read_array(stream, path.stem), None
+
+
+def _read_npz(path: Path) -> Contents:
+    with zipfile.ZipFile(path) as archive:
+        names = (member.removesuffix(".npy") for member in archive.namelist())
+        return _by_name(names, lambda name: _read_array(archive.open(f"{name}.npy"), name))
+
+
+def _read_torch(path: Path) -> Contents:
     try:
-        with zipfile.ZipFile(path) as archive:
-            return [_read_array(archive, name) for name in names]
+        return _from_object(torch.load(path, "cpu", weights_only=True))
+    except pickle.UnpicklingError as error:
+        raise InputError("is damaged, or holds more than tensors, lists and dictionaries, and is not loaded") from error
+
+
+def _read_safetensors(path: Path) -> Contents:
+    with safetensors.safe_open(path, "pt") as file:
+        return _by_name(file.keys(), file.get_tensor)
+
+
+def _read_hdf5(path: Path) -> Contents:
+    import h5py
+
+    def dataset(name: str) -> Any:
+        # Links and external storage would read other files than the one named.
+        if not isinstance(file.get(name, getlink=True), h5py.HardLink) or file[name].external or file[name].is_virtual:
+            raise InputError(f"{name!r} is kept in another file; copy it into this one")
+        return file[name]
+
+    def read(name: str) -> np.ndarray:
+        rows = int(np.ravel(dataset("count"))[0]) if "count" in file else len(dataset(name))  # the rest is padding
+        if not 0 <= rows <= len(dataset(name)):
+            raise InputError(f"'count' is {rows}, but {name!r} has {len(file[name])} rows")
+        check_size((rows, int(np.prod(file[name].shape[1:]))))
+        return file[name][:rows]
+
+    with h5py.File(path, "r") as file:
+        return _by_name(file, read)
+
+
+def _read_table(path: Path) -> Contents:
+    from lowshot.data import tables  # pandas is slow to load
+
+    return (tables.read_parquet if path.suffix.lower() == ".parquet" else tables.read_csv)(path)
+
+
+_READERS: dict[str, Callable[[Path], Contents]] = {
+    ".npz": _read_npz,
+    ".npy": _read_npy,
+    ".safetensors": _read_safetensors,
+    **dict.fromkeys((".pt", ".pth"), _read_torch),
+    **dict.fromkeys((".csv", ".tsv", ".txt", ".parquet"), _read_table),
+    **dict.fromkeys((".hdf5", ".h5"), _read_hdf5),
+    **dict.fromkeys((".plk", ".pkl", ".pickle"), lambda path: _from_object(read_pickle(path))),
+}
+
+
+def _read(path: Path) -> Contents:
+    path.open("rb").close()  # a missing or forbidden file gets the system's message
+    suffix = path.suffix.lower()
+    if suffix not in _READERS:
+        raise InputError(f"its name must end in one of {', '.join(_READERS)}")
+    try:
+        return _READERS[suffix](path)
     except InputError:
         raise
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
-        raise InputError(
-            "not an .npz file, or damaged; write it with np.savez(path, features=..., labels=...)"
-        ) from error
+    except (*_DAMAGE, *_WRONG_CONTENT) as error:
+        cause = str(error).partition("\n")[0][:100]
+        raise InputError(f"is damaged, or holds no features in {suffix} format ({cause})") from error
 
 
 def read_features(path: Path) -> np.ndarray:
     with about(path):
-        return as_features(*_read_npz(path, "features"))
+        return as_features(_read(path)[0])
 
 
-def read_labelled(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def read_labelled(path: Path, labels_path: Path | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """`labels_path` is an array file, or text with a label on each line."""
     with about(path):
-        features, labels = _read_npz(path, "features", "labels")
-        return as_features(features), as_labels(labels, len(features))
-
-
-def read_class_list(path: Path, labels: np.ndarray) -> np.ndarray:
-    """The labels that a text file names, one to a line."""
-    with about(path):
-        try:
-            lines = path.read_text("utf-8-sig").splitlines()
-        except UnicodeDecodeError as error:
-            raise InputError("is not UTF-8 text; save it as UTF-8") from error
-        names = np.unique(labels)
-        spelled = {str(name): place for place, name in enumerate(names.tolist())}
-        if names.dtype.kind == "f":
-            spelled |= {str(int(name)): place for place, name in enumerate(names)}
-        places = set()
-        for number, line in enumerate(lines, 1):
-            place = spelled.get(line, spelled.get(line.strip()))
-            if place is None and line.strip():
-                raise InputError(f"line {number} names {line.strip()!r}, which is not a class in the data")
-            places.add(place)
-        if not places - {None}:
-            raise InputError("names no class")
-        return names[sorted(place for place in places if place is not None)]
+        features, labels = _read(path)
+        features = as_features(features)
+        if labels is None and labels_path is None:
+            raise InputError("has no array or column called 'labels' or 'label'; add one, or give --labels")
+    with about(labels_path or path):
+        if labels_path:
+            labels = (
+                _read(labels_path)[0]
+                if labels_path.suffix.lower() in (".npy", ".pt", ".pth")
+                else read_label_lines(labels_path)
+            )
+        return features, as_labels(labels, len(features))

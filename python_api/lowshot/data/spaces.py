@@ -52,15 +52,16 @@ class PlainSpace(nn.Module):
 class WhitenedSpace(PlainSpace):
     """Axes along which classes vary about equally within themselves, with a Gaussian prior on their centres.
 
-    The within-class covariance W gets a ridge of its own mean eigenvalue r. The prior's covariance is that
-    of the base means, plus W / 4 + r / 10 for the directions that so few means cannot span.
+    The within-class covariance W gets `ridge` times its own mean eigenvalue r. The prior's covariance is that
+    of the base means, plus `mix` W + `floor` r for the directions that so few means cannot span.
     """
 
     basis: Tensor
     spread: Tensor  # the prior's variance along each axis, as a multiple of the within-class one
 
-    def __init__(self) -> None:
+    def __init__(self, ridge: float = 1.0, mix: float = 0.25, floor: float = 0.1) -> None:
         super().__init__()
+        self.ridge, self.mix, self.floor = ridge, mix, floor
         self.register_buffer("basis", torch.empty(0))
         self.register_buffer("spread", torch.empty(0))
 
@@ -69,8 +70,9 @@ class WhitenedSpace(PlainSpace):
         unit, identity = self.unit.item(), torch.eye(data.dimensions, dtype=torch.float64)
         within = within_class_covariance(data) / unit**2
         between = torch.cov(data.means.double().T / unit).view_as(within)
-        whiten = torch.linalg.solve_triangular(torch.linalg.cholesky(within + identity).T, identity, upper=True)
-        spread, axes = torch.linalg.eigh(whiten.T @ (between + within / 4 + identity / 10) @ whiten)
+        factor = torch.linalg.cholesky(within + self.ridge * identity).T
+        whiten = torch.linalg.solve_triangular(factor, identity, upper=True)
+        spread, axes = torch.linalg.eigh(whiten.T @ (between + self.mix * within + self.floor * identity) @ whiten)
         basis = whiten @ axes
         basis /= _or_else((within @ basis * basis).sum(0).mean()).sqrt()
         self.basis, self.spread = basis.to(self.basis).contiguous(), spread.to(self.spread)

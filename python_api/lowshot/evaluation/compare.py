@@ -1,28 +1,108 @@
-"""Fits each method to a split's base classes."""
+"""Fits methods to the base classes, and compares them on the novel ones."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
-from lowshot.cpaan.recipe import Recipe
-from lowshot.errors import InputError, check_choice
-from lowshot.evaluation.split import Split
+from lowshot.data.arrays import as_features, as_labels
+from lowshot.data.classes import ClassMemory
+from lowshot.data.split import Labelled, Split, make_split
+from lowshot.devices import choose_device
+from lowshot.errors import InputError, check_integer
+from lowshot.evaluation.episodes import Episodes, evaluate_episodes
+from lowshot.evaluation.lowshot import evaluate_lowshot
+from lowshot.evaluation.results import Results
 from lowshot.fitting import check_base_count, fit_model
 from lowshot.method import Run
-from lowshot.methods import METHOD_NAMES
+from lowshot.methods import METHOD_NAMES, Choice, choose_method, spell
 from lowshot.model import Model
+from lowshot.progress import note
+
+# Moving and scaling the features changes nothing for these, so they can be fitted to the novel rows with no leak.
+_NEED_NO_BASE = ("prototypes", "logistic")
 
 
-def fit_to_base(
-    split: Split, methods: Sequence[str], recipe: Recipe, run: Run, device: torch.device
-) -> dict[str, Model]:
-    """Every method is checked before the first one trains. No novel row is seen."""
-    if split.base_count == 0:
-        raise InputError("evaluation needs a base class, and none has many rows; name some with --base-classes")
-    for name in methods:
-        check_choice("method", name, METHOD_NAMES)
-        check_base_count(name, split.base_count)
-    base = split.pool.classes(split.is_base)
-    return {
-        name: fit_model(name, recipe, base, torch.ones(len(base), dtype=torch.bool), run, device) for name in methods
-    }
+def choose_methods(specs: Sequence[str], recipe: str = "default", episodes: int | None = None) -> dict[str, Choice]:
+    """The word "all" stands for every method."""
+    everything = [name for name in METHOD_NAMES if name != "ccov-gan"]  # which is cpaan
+    names = [name for spec in specs for name in (everything if spec == "all" else [spec])]
+    if not names:
+        raise InputError("methods must name at least one method")
+    return {name: choose_method(name, recipe, episodes) for name in names}
+
+
+def fit_to_base(split: Split, choices: Mapping[str, Choice], run: Run, device: torch.device) -> dict[str, Model]:
+    """Every method is checked before the first one trains. `run.checkpoint` is a folder, with a file for each."""
+    for choice in choices.values():
+        if split.base_count == 0 and choice.name not in _NEED_NO_BASE:
+            raise InputError(
+                f"with no base classes, only {' and '.join(_NEED_NO_BASE)} can be evaluated, not {choice.name!r}"
+            )
+        check_base_count(choice.name, split.base_count)
+    data = split.pool.classes(split.is_base) if split.base_count else split.pool.first(2)
+    is_base, models = torch.full((len(data),), split.base_count > 0), {}
+    if run.checkpoint:
+        Path(run.checkpoint).mkdir(exist_ok=True)
+    for label, choice in choices.items():
+        note(f"Fitting {label}", run.verbose)
+        checkpoint = run.checkpoint and Path(run.checkpoint, label.replace(":", ",") + ".checkpoint")
+        model = fit_model(choice, data, is_base, replace(run, checkpoint=checkpoint), device)
+        models[label] = (
+            model if split.base_count else replace(model, memory=ClassMemory.empty(data.dimensions, is_base))
+        )
+    return models
+
+
+def compare(
+    models: Mapping[str, Model], split: Split, shots: Sequence[int], trials: int | Episodes, run: Run
+) -> Results:
+    """On so many trials of the low-shot protocol, or on N-way episodes."""
+    if isinstance(trials, Episodes):
+        results = evaluate_episodes(models, split, shots, trials, run.seed, run.verbose)
+    else:
+        results = evaluate_lowshot(models, split, shots, trials, run.seed, run.verbose)
+    if auto := models.get("auto"):
+        results.notes.append(f"auto chose {spell(auto.name, auto.method.settings)}: {auto.reason}.")
+    return results
+
+
+def _checked(features: Any, labels: Any) -> Labelled:
+    features = as_features(features)
+    return features, as_labels(labels, len(features))
+
+
+def evaluate(
+    features: Any,
+    labels: Any,
+    methods: Sequence[str] = ("prototypes", "auto"),
+    *,
+    base_classes: Any = None,
+    test: tuple[Any, Any] | None = None,
+    shots: Sequence[int] = (1, 5),
+    trials: int = 8,
+    ways: int | None = None,
+    queries: int = 15,
+    tasks: int = 1000,
+    seed: int = 0,
+    device: str = "auto",
+    verbose: bool = False,
+) -> Results:
+    """Compare methods on classes that they see only a few rows of. Gains are measured from the first method.
+
+    With `ways`, on `tasks` N-way episodes; otherwise on `trials` draws of shots for all novel classes at once.
+    `base_classes=[]` makes every class novel. `test` is features and labels to take the queries from.
+    """
+    choices = choose_methods([methods] if isinstance(methods, str) else methods)
+    shots = sorted(set(np.ravel(shots).tolist()))
+    for name, value, least in (("trials", trials, 1), ("seed", seed, 0), *(("shots", k, 1) for k in shots or [None])):
+        check_integer(name, value, least)
+    base = None if base_classes is None else np.array(list(base_classes))
+    split = make_split(_checked(features, labels), base, max(shots), seed, test and _checked(*test))
+    episodes, run = None if ways is None else Episodes(ways, queries, tasks), Run(seed, verbose)
+    if episodes:
+        episodes.check(split, max(shots))
+    return compare(fit_to_base(split, choices, run, choose_device(device)), split, shots, episodes or trials, run)

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from lowshot.data.atomic import PathLike, atomic_write
-from lowshot.evaluation.split import Split
+from lowshot.data.split import Split
 from lowshot.model import Model
 
 _SHOTS, _SHOWN = 5, 8

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lowshot.data.split import Split
 from lowshot.evaluation.results import Results
-from lowshot.evaluation.split import Split
 from lowshot.model import Model
 from lowshot.progress import progress
 
@@ -42,19 +42,11 @@ def evaluate_lowshot(
     models: Mapping[str, Model], split: Split, shots: Sequence[int], trials: int, seed: int, verbose: bool = False
 ) -> Results:
     """`models` know the base classes only. Each trial gives all of them the same shots."""
-    novel = split.names[split.base_count :].tolist()
-    protocol = {
-        "name": "low-shot",
-        "base_classes": split.base_count,
-        "novel_classes": novel,
-        "trials": trials,
-        "seed": seed,
-    }
+    trials = len(split.fixed_shots) or trials
+    protocol = split.description | {"name": "low-shot", "trials": trials, "seed": seed}
     runs = [(name, count) for name in models for count in shots]
     results = Results(protocol, {name: {} for name in models})
     for name, count in (runs[i] for i in progress(range(len(runs)), "Evaluating", verbose)):
-        found = [
-            _accuracies(models[name].grown(split.shots(count, seed + 1 + trial)), split) for trial in range(trials)
-        ]
+        found = [_accuracies(models[name].grown(split.shots(count, seed, trial)), split) for trial in range(trials)]
         results.per_class[name][count] = {metric: np.mean([f[metric] for f in found], 0) for metric in found[0]}
     return results

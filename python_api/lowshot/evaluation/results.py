@@ -14,10 +14,36 @@ class Results:
 
     protocol: dict[str, Any]
     per_class: dict[str, dict[int, dict[str, np.ndarray]]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def reference(self) -> str:
         return next(iter(self.per_class))
+
+    @property
+    def shots(self) -> list[int]:
+        return list(self.per_class[self.reference])
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(self.per_class[self.reference][self.shots[0]])
+
+    @property
+    def main_metrics(self) -> list[str]:
+        return [metric for metric in self.metrics if metric in ("accuracy", "novel top-1", "all top-1")]
+
+    @property
+    def summary(self) -> str:
+        protocol = self.protocol
+        draws = (
+            "{trials} trials" if "trials" in protocol else "{tasks} {ways}-way episodes with {queries} queries a class"
+        )
+        classes = f"{protocol['base_classes']} base and {len(protocol['novel_classes'])} novel classes"
+        return f"{classes}, {draws.format(**protocol)}."
+
+    @property
+    def legend(self) -> str:
+        return f"Percent, with 95% intervals over classes. Gain is the paired difference from {self.reference}."
 
     def accuracy(self, method: str, shots: int, metric: str) -> Estimate:
         return estimate(self.per_class[method][shots][metric])
@@ -35,4 +61,10 @@ class Results:
             for shots, metrics in by_shots.items()
             for metric in metrics
         ]
-        return {"format": 1, "protocol": self.protocol, "reference": self.reference, "results": rows}
+        return {
+            "format": 1,
+            "protocol": self.protocol,
+            "reference": self.reference,
+            "notes": self.notes,
+            "results": rows,
+        }

@@ -1,0 +1,112 @@
+"""Method "auto": starts from the covariance prior, and changes what held-out data clearly favours."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowshot.data.classes import ClassMemory, ClassRows
+from lowshot.held_out import FOLDS, LEAST_CLASSES, Rehearsal, make_folds
+from lowshot.method import Method, Run
+from lowshot.methods import Choice, build_method, choose_method, spell
+
+# Each line is followed for as long as it helps. The most promising come first, since large features cut the list short.
+_STEPS: tuple[tuple[dict[str, Any], ...], ...] = (
+    ({"unit_length": True},),
+    ({"unit_length": True, "power": 0.7}, {"power": 0.5}),
+    ({"ridge": 0.5}, {"ridge": 0.25}, {"ridge": 0.1}),
+    ({"ridge": 2.0}, {"ridge": 4.0}),
+    ({"mix": 0.5, "floor": 0.2}, {"mix": 1.0, "floor": 0.4}),
+    ({"floor": 0.03},),
+    ({"cosine": False},),
+)
+# Multiply-adds to spend on trials: about a minute on two cores. A count, so that the choice is repeatable.
+_BUDGET = 2.5e12
+_ROW_FOLDS, _MOST_HELD_ROWS = 5, 10_000
+
+
+@dataclass(frozen=True)
+class Decision:
+    choice: Choice
+    reason: str
+    rehearsals: list[Rehearsal]
+
+
+def _affordable_fits(data: ClassRows) -> int:
+    return int(_BUDGET / (data.dimensions**2 * (len(data.order) + 10 * data.dimensions)))
+
+
+def _standard_errors(gains: Tensor) -> float:
+    """How far the mean of independent paired differences is above zero."""
+    return (gains.mean() * len(gains) ** 0.5 / gains.std().clamp(min=1e-12)).item()
+
+
+def _rehearse(settings: dict[str, Any], base: ClassRows, seed: int, device: torch.device) -> list[Rehearsal]:
+    """A covariance prior on each fold; nothing if the features are too wide."""
+    folds = make_folds(base, seed)
+    if _affordable_fits(folds[0].pool) < FOLDS:
+        return []
+    return [Rehearsal(build_method("covariance-prior", base.dimensions, settings).to(device), fold) for fold in folds]
+
+
+def _by_held_out_classes(base: ClassRows, seed: int, device: torch.device) -> Decision:
+    name, settings = choose_method("covariance-prior")
+    best = _rehearse(settings, base, seed, device)
+    if not best:
+        return Decision(Choice(name, settings), f"{base.dimensions} dimensions are too many to try other settings", [])
+
+    def accuracies(rehearsals: list[Rehearsal]) -> Tensor:
+        return torch.cat([rehearsal.accuracies for rehearsal in rehearsals])
+
+    standard, tried, most = accuracies(best), 1, _affordable_fits(best[0].fold.pool) // FOLDS
+    for line in _STEPS:
+        for step in line[: most - tried]:
+            trial, tried = _rehearse(settings | step, base, seed, device), tried + 1
+            gains = accuracies(trial) - accuracies(best)
+            if _standard_errors(gains.mean(1)) < 1.5 or gains.mean(0).min() < -0.001:
+                break
+            settings, best = settings | step, trial
+    (one, five, _), (usual_one, usual_five, _) = 100 * accuracies(best).mean(0), 100 * standard.mean(0)
+    reason = f"with base classes held out as new ones, it scored {one:.1f}% at one shot and {five:.1f}% at five"
+    if spell(name, settings) == name:
+        reason += f", and none of {tried - 1} other settings was clearly better"
+    else:
+        reason += f", against {usual_one:.1f}% and {usual_five:.1f}% with the standard settings"
+    return Decision(Choice(name, settings), reason, best)
+
+
+def _held_out_hits(method: Method, data: ClassRows, is_base: Tensor) -> Tensor:
+    """Whether each row is recognised when left out. A class's only row is never left out."""
+    hits = []
+    for fold in range(_ROW_FOLDS):
+        held = (data.ranks % _ROW_FOLDS == fold) & (data.counts[data.labels] > 1)
+        if held.any():
+            kept, queries = data.where(~held), data.where(held)
+            method.fit(kept.classes(is_base) if is_base.sum() >= 2 else kept, Run())
+            method.update(ClassMemory.empty(data.dimensions, is_base).grown(kept, 0), kept.counts > 0)
+            hits.append(method(queries.rows()).argmax(1).cpu() == queries.labels)
+    return torch.cat(hits).double()
+
+
+def _by_held_out_rows(data: ClassRows, is_base: Tensor, device: torch.device) -> Decision:
+    count = int(is_base.sum())
+    specs = ["covariance-prior", "covariance-prior:cosine=false", "prototypes"]
+    # Angles about the centre of two or three small classes say little.
+    choices = [choose_method(spec) for spec in (specs if count >= 2 or len(data) >= 5 else specs[::-1])]
+    reason = f"{count} of the {len(data)} classes have many rows, too few to hold some out"
+    data = data.first(max(2, _MOST_HELD_ROWS // len(data)))
+    if (data.counts - 1).sum() < 4 or len(data) > _MOST_HELD_ROWS or _affordable_fits(data) < _ROW_FOLDS * len(choices):
+        return Decision(choices[0], reason, [])
+    methods = (build_method(name, data.dimensions, settings).to(device) for name, settings in choices)
+    hits, best = [_held_out_hits(method, data, is_base) for method in methods], 0
+    for other in range(1, len(choices)):
+        best = other if _standard_errors(hits[other] - hits[best]) > 2 else best
+    reason += f"; it recognised {hits[best].mean():.0%} of held-out rows, and no other method was clearly better"
+    return Decision(choices[best], reason, [])
+
+
+def decide(data: ClassRows, is_base: Tensor, seed: int, device: torch.device) -> Decision:
+    if is_base.sum() >= LEAST_CLASSES:
+        return _by_held_out_classes(data.classes(is_base), seed, device)
+    return _by_held_out_rows(data, is_base, device)

@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+
+from lowshot import InputError, LowShotClassifier
+from lowshot.baselines.hallucination import mine_analogies
+from lowshot.calibration import Calibration, Contest
+from lowshot.data.classes import ClassMemory
+from lowshot.linear_head import LinearHead
+from lowshot.methods import choose_method, spell
+
+
+@pytest.mark.parametrize(
+    "spec", ["cpaan:sampling=hard:head=linear", "c-gan", "covariance-prior:ridge=0.5:cosine=false"]
+)
+def test_settings_are_spelled_as_they_are_read(spec):
+    assert spell(*choose_method(spec)) == spec
+
+
+def test_a_methods_own_settings_win():
+    settings = choose_method("cdeli-gan:recipe=paper:episodes=7", "default", 99).settings
+    assert (settings["hidden"], settings["episodes"], settings["covariance_weight"]) == (512, 7, 0)
+    assert choose_method("attentive", episodes=99).settings["episodes"] == 99
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("cpaan:hiden=3", "Did you mean 'hidden'"),
+        ("cpaan:hidden=0", "hidden must be a whole number above 0"),
+        ("cpaan:hidden=1e9", "hidden must be"),
+        ("covariance-prior:ridge=nan", "ridge must be a number"),
+        ("cpaan:head", "head must be one of prototype, linear"),
+        ("auto:ridge=1", "has no settings"),
+        (None, "method must be one of"),
+    ],
+)
+def test_a_bad_setting_is_named(spec, message):
+    with pytest.raises(InputError, match=message):
+        choose_method(spec)
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_the_linear_head_is_balanced_logistic_regression(count, classes):
+    x, y = classes([60, 5, 20, 9][:count])
+    x = (x - x.mean(0)) / np.sqrt(x.var(0).sum())
+    head = LinearHead()
+    head.fit(torch.tensor(x * 50 + 3), torch.tensor(y))
+    expected = LogisticRegression(class_weight="balanced").fit(x, y).predict_proba(x)
+    np.testing.assert_allclose(head(torch.tensor(x * 50 + 3)).softmax(1), expected, atol=2e-3)
+
+
+def test_too_many_classes_for_a_linear_head_are_refused():
+    with pytest.raises(InputError, match="up to 2,000 classes"):
+        LowShotClassifier("logistic").fit(np.ones((2001, 2)), np.arange(2001))
+
+
+def test_a_planted_analogy_is_mined():
+    sources, targets = torch.randn(2, 1, 9, 30, generator=torch.Generator().manual_seed(0))
+    targets[0, 2] = targets[0, 7] + 0.5 * (sources[0, 4] - sources[0, 1])
+    assert [found.item() for found in mine_analogies(sources, targets, torch.tensor([[1]]), torch.tensor([[4]]))] == [
+        7,
+        2,
+    ]
+
+
+@pytest.mark.parametrize("method", ["matching", "prototype-matching", "attentive", "hallucination", "imagination"])
+def test_training_lowers_the_loss(method, classes):
+    x, y = classes([30] * 12, separation=0.5)
+    history = LowShotClassifier(f"{method}:learning_rate=0.003", episodes=200).fit(x, y)._model.method.history
+    assert history[-50:].mean() < history[:20].mean()
+
+
+def test_distribution_calibration_borrows_its_neighbours_statistics():
+    rng = np.random.default_rng(0)
+    centres, spreads = np.array([[10, 10], [13, 10], [40, 40]]), np.array([[1, 0.2], [0.2, 0.6], [3, 3]])
+    roots = np.concatenate([*(centres[:, None] + spreads[:, None] * rng.normal(size=(3, 250, 2))), [[10, 13]]])
+    model = LowShotClassifier("distribution-calibration").fit(roots**2, np.arange(751) // 250)
+    drawn = np.sqrt(model.generate(3, 5000))
+    np.testing.assert_allclose(drawn.mean(0), [11, 11], atol=0.1)
+    np.testing.assert_allclose(drawn.var(0), (spreads[:2] ** 2).mean(0), rtol=0.2)
+
+
+def test_auto_finds_a_transform_that_helps_and_says_so(classes):
+    (x, y), (queries, truth) = classes([40] * 24 + [1] * 10), classes([0] * 24 + [50] * 10, seed=1)
+    x, queries = (rows * np.random.default_rng(0).lognormal(0, 1, (len(rows), 1)) for rows in (x + 5, queries + 5))
+    auto, plain = (LowShotClassifier(method).fit(x, y) for method in ("auto", "covariance-prior"))
+    assert "unit_length=true" in auto.specification_
+    assert "with the standard settings" in auto.reason_
+    assert auto.score(queries, truth) > plain.score(queries, truth) + 0.05
+
+
+def test_auto_leaves_angles_where_they_mislead():
+    labels = np.arange(4).repeat(30)
+    x = labels[:, None] * 5 + np.random.default_rng(0).normal(size=(120, 1))
+    assert LowShotClassifier().fit(x, labels).score(x, labels) > 0.95
+
+
+def test_a_known_shift_of_novel_scores_is_undone():
+    generator = torch.Generator().manual_seed(0)
+    logits = 2 * torch.randn(20_000, 10, generator=generator)
+    labels = torch.multinomial(logits.softmax(1), 1, generator=generator)[:, 0]
+    contest = Contest(logits[:, :6] / 4, (logits[None, :, 6:] / 4 - 0.3) / 1.5, labels, torch.full((20_000,), 5e-5), 4)
+    line = contest.best_line()
+    np.testing.assert_allclose(line, (1.5, 0.3), atol=0.05)
+    assert contest.accuracy(*line) > contest.accuracy(1, 0) + 0.02
+
+
+def test_calibration_fades_as_a_class_grows():
+    counts = torch.tensor([1, 1, 2, 4, 10**6])
+    memory = ClassMemory(None, counts, torch.arange(5) == 0, None, None)
+    expected = [[2, 1, 1.6, 1.8, 2], [0, -2, -0.8, -0.4, 0]]
+    np.testing.assert_allclose(Calibration(2, [1, 2], [0.5, 0.8], [-1, -0.4]).line(memory), expected, atol=1e-5)
