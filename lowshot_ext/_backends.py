@@ -51,7 +51,6 @@ def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
-@torch.compiler.assume_constant_result
 def _obstacle(op: str, backend: str, device: str, index: int | None = None) -> str | None:
     """Why `backend` cannot run `op` on this device, or None."""
     if backend == "native" and device == "cpu":
@@ -75,13 +74,16 @@ def _approved(index: int) -> list[str]:
     return json.loads(APPROVALS.read_text())["approved"].get(capability(index), [])
 
 
-@torch.compiler.assume_constant_result
 def default_backend(op: str, device: str, index: int | None = None) -> str:
     """What `backend="auto"` picks for ordinary tensors on this device."""
     if device == "cuda" and torch.cuda.is_available():
         index = torch.cuda.current_device() if index is None else index
         return OPS[op] if op in _approved(index) and not _obstacle(op, OPS[op], device, index) else "torch"
     return "native" if device == "cpu" and LOAD_PROBLEM is None else "torch"
+
+
+# What `torch.compiler.assume_constant_result` does, without the seconds that it takes to import the compiler.
+vars(_obstacle)["_dynamo_marked_constant"] = vars(default_backend)["_dynamo_marked_constant"] = True
 
 
 def available_backends(op: str, device: str) -> list[str]:

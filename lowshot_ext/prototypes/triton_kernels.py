@@ -91,7 +91,8 @@ def head(
     With t the rows of `given`, or one-hot `labels`, a loss is -sum(t * scores). `weights` is twice the
     derivative by each distance of factor * factors * sum(t * scores), which covers every backward.
     """
-    i, real = tl.program_id(0) * ROWS + tl.arange(0, ROWS), marked.dtype.element_ty
+    real: tl.constexpr = marked.dtype.element_ty
+    i = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     scale = tl.full((), number, real) if scale_at is None else tl.load(scale_at)
     best, log_total, mass = tl.zeros((ROWS,), real), tl.zeros((ROWS,), real), tl.zeros((ROWS,), real)
     if NORMALISE:

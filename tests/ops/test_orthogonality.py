@@ -112,6 +112,8 @@ def test_nan_weight_gives_nan(ops):
 
 
 def test_descent_drives_singular_values_to_one(ops):
+    if ops.emulated:
+        pytest.skip("120 steps are too slow in the interpreter, and other tests check the gradient")
     weight = (torch.randn(4, 8, 3, 3) / 8).requires_grad_()
     optimiser = torch.optim.SGD([weight], 0.1, momentum=0.7)
     for _ in range(120):
