@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -30,6 +31,44 @@ def _quicker_interpreter():
         changes.setattr(interpreter, "_patch_lang", patch_once)
         changes.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: patched.clear() or launch(*a, **k))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch, request):
+    monkeypatch.setenv("LOWSHOT_CACHE", str(tmp_path_factory.getbasetemp() / f"cache{hash(request.node.nodeid)}"))
+
+
+@pytest.fixture(scope="session")
+def pictures():
+    def make(counts, seed=0, noise=10):
+        """Noisy 16-pixel copies of one blocky pattern for each class."""
+        patterns = np.random.default_rng(0).integers(256, size=(50, 2, 2, 3)).repeat(8, 1).repeat(8, 2)
+        labels = np.arange(len(counts)).repeat(counts)
+        noisy = np.random.default_rng(seed).normal(patterns[labels], noise)
+        return noisy.clip(0, 255).astype(np.uint8), labels
+
+    return make
+
+
+@pytest.fixture
+def photo_folder(pictures, tmp_path):
+    from PIL import Image
+
+    for number, (pixels, label) in enumerate(zip(*pictures([5] * 3), strict=True)):
+        (tmp_path / "photos" / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / "photos" / str(label) / f"{number}.png")
+    return tmp_path / "photos"
+
+
+@pytest.fixture(scope="session")
+def backbone_file(pictures, tmp_path_factory):
+    """A quickly trained Conv-4, so that no test needs the network."""
+    from lowshot import train_backbone
+
+    images, labels = pictures([0] * 20 + [8] * 30)
+    path = tmp_path_factory.mktemp("backbone") / "net"
+    train_backbone(images, range(20, 45), range(45, 50), labels=labels, recipe="plain", steps=20).last.save(path)
+    return path
 
 
 @pytest.fixture(autouse=True)

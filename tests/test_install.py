@@ -14,7 +14,7 @@ PIP_INSTALL = [sys.executable, "-m", "pip", "install", "--no-index", "--no-build
 
 QUICK_BUILD = {"CXXFLAGS": "-O0", "LOWSHOT_CUDA": "0"}
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("photo_folder")]
 
 
 def run(*command, cwd, **variables):
@@ -37,20 +37,27 @@ def checkout(tmp_path):
     return folder
 
 
-def check_installed_copy(site, cwd):
+def check_installed_copy(site, cwd, backbone):
     where = run(
         sys.executable, "-c", "import lowshot, lowshot_ext._C as C; print(lowshot, C)", cwd=cwd, PYTHONPATH=str(site)
     )
     assert where.count(str(site)) == 2
     assert "cpaan" in run(site / "bin" / "lowshot", "demo", "--episodes", "5", cwd=cwd, PYTHONPATH=str(site))
     assert (cwd / "lowshot-demo.png").exists()
+    for line in (
+        ["fit", "photos", "--backbone", backbone, "-o", "model"],
+        ["predict", "model", "photos", "-o", "out.csv"],
+    ):
+        run(site / "bin" / "lowshot", *line, cwd=cwd, PYTHONPATH=str(site))
+    assert "2/14.png,2," in (cwd / "out.csv").read_text()
+    assert (site / "lowshot_ext" / "_C.pyi").exists()
 
 
-def test_wheel_built_from_the_sdist(checkout, tmp_path):
+def test_wheel_built_from_the_sdist(checkout, tmp_path, backbone_file):
     run(sys.executable, "-m", "build", "--no-isolation", cwd=checkout, **QUICK_BUILD)
     site = tmp_path / "site"
     run(*PIP_INSTALL, "--target", site, *checkout.glob("dist/*.whl"), cwd=tmp_path)
-    check_installed_copy(site, tmp_path)
+    check_installed_copy(site, tmp_path, backbone_file)
 
     # Python started in the checkout finds the installed binary, until the sources change.
     probe = [sys.executable, "-c", "import lowshot_ext as e; print(e.build_info()['backends']['ky_fan_norm']['cpu'])"]
@@ -59,7 +66,7 @@ def test_wheel_built_from_the_sdist(checkout, tmp_path):
     assert "built from other sources" in run(*probe, cwd=checkout, PYTHONPATH=str(site))
 
 
-def test_git_url(checkout, tmp_path):
+def test_git_url(checkout, tmp_path, backbone_file):
     for arguments in (
         ["init"],
         ["add", "."],
@@ -67,4 +74,4 @@ def test_git_url(checkout, tmp_path):
     ):
         run("git", *arguments, cwd=checkout)
     run(*PIP_INSTALL, "--target", tmp_path / "site", f"git+{checkout.as_uri()}", cwd=tmp_path, **QUICK_BUILD)
-    check_installed_copy(tmp_path / "site", tmp_path)
+    check_installed_copy(tmp_path / "site", tmp_path, backbone_file)

@@ -68,7 +68,8 @@ class _Block:
     def distances(self, out: Tensor | None = None) -> Tensor:
         out, tile = self.new() if out is None else out, (_TILE, 16 if self.classes <= 16 else _TILE)
         sizes = (*self.shape[1:], self.queries.shape[2], *tile)
-        launch(triton_kernels.distances, tile_count(*self.shape, *tile), self.queries, self.prototypes, out, *sizes)
+        programs = tile_count(self.shape[0], self.shape[1], self.classes, *tile)
+        launch(triton_kernels.distances, programs, self.queries, self.prototypes, out, *sizes)
         return out
 
     def by_rows(self, function: Any, *arguments: Any, after: tuple[Any, ...]) -> None:

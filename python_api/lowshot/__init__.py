@@ -8,9 +8,16 @@ from lowshot.errors import InputError
 if TYPE_CHECKING:
     from lowshot.classifier import LowShotClassifier
     from lowshot.evaluation.compare import evaluate
+    from lowshot.inputs import embed
+    from lowshot.orthoshot.training import train_backbone
 
-__all__ = ["InputError", "LowShotClassifier", "evaluate"]
-_HOMES = {"LowShotClassifier": "lowshot.classifier", "evaluate": "lowshot.evaluation.compare"}
+__all__ = ["InputError", "LowShotClassifier", "embed", "evaluate", "train_backbone"]
+_HOMES = {
+    "LowShotClassifier": "lowshot.classifier",
+    "evaluate": "lowshot.evaluation.compare",
+    "embed": "lowshot.inputs",
+    "train_backbone": "lowshot.orthoshot.training",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowshot.data.classes import ClassMemory, ClassRows
+from lowshot import cross_validation
+from lowshot.cross_validation import affordable_fits, hold_out_rows
+from lowshot.data.classes import ClassRows
 from lowshot.held_out import FOLDS, LEAST_CLASSES, Rehearsal, make_folds
-from lowshot.method import Method, Run
 from lowshot.methods import Choice, build_method, choose_method, spell
 
 # Each line is followed for as long as it helps. The most promising come first, since large features cut the list short.
@@ -21,9 +22,6 @@ _STEPS: tuple[tuple[dict[str, Any], ...], ...] = (
     ({"floor": 0.03},),
     ({"cosine": False},),
 )
-# Multiply-adds to spend on trials: about a minute on two cores. A count, so that the choice is repeatable.
-_BUDGET = 2.5e12
-_ROW_FOLDS, _MOST_HELD_ROWS = 5, 10_000
 
 
 @dataclass(frozen=True)
@@ -31,10 +29,6 @@ class Decision:
     choice: Choice
     reason: str
     rehearsals: list[Rehearsal]
-
-
-def _affordable_fits(data: ClassRows) -> int:
-    return int(_BUDGET / (data.dimensions**2 * (len(data.order) + 10 * data.dimensions)))
 
 
 def _standard_errors(gains: Tensor) -> float:
@@ -45,7 +39,7 @@ def _standard_errors(gains: Tensor) -> float:
 def _rehearse(settings: dict[str, Any], base: ClassRows, seed: int, device: torch.device) -> list[Rehearsal]:
     """A covariance prior on each fold; nothing if the features are too wide."""
     folds = make_folds(base, seed)
-    if _affordable_fits(folds[0].pool) < FOLDS:
+    if affordable_fits(folds[0].pool) < FOLDS:
         return []
     return [Rehearsal(build_method("covariance-prior", base.dimensions, settings).to(device), fold) for fold in folds]
 
@@ -59,7 +53,7 @@ def _by_held_out_classes(base: ClassRows, seed: int, device: torch.device) -> De
     def accuracies(rehearsals: list[Rehearsal]) -> Tensor:
         return torch.cat([rehearsal.accuracies for rehearsal in rehearsals])
 
-    standard, tried, most = accuracies(best), 1, _affordable_fits(best[0].fold.pool) // FOLDS
+    standard, tried, most = accuracies(best), 1, affordable_fits(best[0].fold.pool) // FOLDS
     for line in _STEPS:
         for step in line[: most - tried]:
             trial, tried = _rehearse(settings | step, base, seed, device), tried + 1
@@ -76,33 +70,19 @@ def _by_held_out_classes(base: ClassRows, seed: int, device: torch.device) -> De
     return Decision(Choice(name, settings), reason, best)
 
 
-def _held_out_hits(method: Method, data: ClassRows, is_base: Tensor) -> Tensor:
-    """Whether each row is recognised when left out. A class's only row is never left out."""
-    hits = []
-    for fold in range(_ROW_FOLDS):
-        held = (data.ranks % _ROW_FOLDS == fold) & (data.counts[data.labels] > 1)
-        if held.any():
-            kept, queries = data.where(~held), data.where(held)
-            method.fit(kept.classes(is_base) if is_base.sum() >= 2 else kept, Run())
-            method.update(ClassMemory.empty(data.dimensions, is_base).grown(kept, 0), kept.counts > 0)
-            hits.append(method(queries.rows()).argmax(1).cpu() == queries.labels)
-    return torch.cat(hits).double()
-
-
 def _by_held_out_rows(data: ClassRows, is_base: Tensor, device: torch.device) -> Decision:
     count = int(is_base.sum())
     specs = ["covariance-prior", "covariance-prior:cosine=false", "prototypes"]
     # Angles about the centre of two or three small classes say little.
     choices = [choose_method(spec) for spec in (specs if count >= 2 or len(data) >= 5 else specs[::-1])]
     reason = f"{count} of the {len(data)} classes have many rows, too few to hold some out"
-    data = data.first(max(2, _MOST_HELD_ROWS // len(data)))
-    if (data.counts - 1).sum() < 4 or len(data) > _MOST_HELD_ROWS or _affordable_fits(data) < _ROW_FOLDS * len(choices):
+    if (data.counts - 1).sum() < 4 or affordable_fits(data.first(50)) < len(choices) * cross_validation.FOLDS:
         return Decision(choices[0], reason, [])
     methods = (build_method(name, data.dimensions, settings).to(device) for name, settings in choices)
-    hits, best = [_held_out_hits(method, data, is_base) for method in methods], 0
-    for other in range(1, len(choices)):
+    hits, best = [held.hits for method in methods if (held := hold_out_rows(method, data, is_base))], 0
+    for other in range(1, len(hits)):
         best = other if _standard_errors(hits[other] - hits[best]) > 2 else best
-    reason += f"; it recognised {hits[best].mean():.0%} of held-out rows, and no other method was clearly better"
+    reason += ", and no other method was clearly better on held-out rows"
     return Decision(choices[best], reason, [])
 
 

@@ -9,10 +9,11 @@ import torch
 from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
 
+from lowshot import novelty
+from lowshot.cross_validation import HeldOutRows, scores_with
 from lowshot.data.classes import ClassMemory, ClassRows
 from lowshot.method import Method
 
-_MOST_ROWS = 2000
 _MOST_SCORES = 1 << 22
 
 
@@ -27,6 +28,12 @@ class Calibration:
     shots: Sequence[int] = ()
     gains: Sequence[float] = ()
     offsets: Sequence[float] = ()
+    # The least likeness of a known row: for a class of `typical_rows`, and for a class of one.
+    thresholds: Sequence[float] = (0.0, 0.0)
+    typical_rows: int = 2
+
+    def least_likeness(self, memory: ClassMemory) -> Tensor:
+        return torch.from_numpy(np.interp(1 / memory.counts, [1 / self.typical_rows, 1], self.thresholds)).float()
 
     def line(self, memory: ClassMemory) -> Tensor:
         """[2, classes]: what to multiply scores by, and what to add."""
@@ -88,13 +95,16 @@ def best_scale(scores: Tensor, labels: Tensor) -> float:
     return math.exp(minimize_scalar(loss, bounds=(-6, 8), options={"xatol": 1e-3}).x) / spread
 
 
-def fit_scale(method: Method, data: ClassRows, is_base: Tensor) -> float:
-    """Fits the scale on rows that are left out of their classes for the purpose. Leaves `method` to be updated."""
-    budget = min(_MOST_ROWS, _MOST_SCORES // len(data))
-    held = ((data.counts + 3) // 5).clamp(max=math.ceil(budget / len(data)))
-    held *= held.cumsum(0) <= 2 * budget
-    memory, kept = ClassMemory.empty(data.dimensions, is_base), method.prepared(data.after(held))
-    method.update(memory.grown(kept, method.examples_per_class(memory)), torch.ones_like(is_base))
-    # With one row per class nothing can be held out, and the rows themselves give a cautious scale.
-    checked = data.first(held) if held.any() else data.where(torch.arange(len(data)) < budget)
-    return best_scale(method(checked.rows().to(method.device)).cpu(), checked.labels)
+def fit_calibration(method: Method, data: ClassRows, is_base: Tensor, held: HeldOutRows | None) -> Calibration:
+    if len(data) < 2:
+        return Calibration()
+    if held is None:
+        # With one row to a class, the rows themselves give a cautious scale, and show only what strangers score.
+        rows = data.where(torch.arange(len(data)) < _MOST_SCORES // len(data))
+        scores = scores_with(method.copy(), data, is_base, rows)
+        alike = novelty.likeness(method, rows.rows(), novelty.anchors(method, method.prepared(data).means))
+        threshold = novelty.threshold_from_strangers(novelty.with_and_without(alike, rows.labels), method.cosine)
+        return Calibration(best_scale(scores, rows.labels), thresholds=[threshold] * 2)
+    thresholds = [novelty.best_threshold(found) for found in (held.likeness, held.one_shot_likeness)]
+    typical = max(2, int(data.counts[held.labels].median()))
+    return Calibration(best_scale(held.scores, held.labels), thresholds=thresholds, typical_rows=typical)

@@ -10,13 +10,28 @@ class InputError(ValueError):
     """Bad data, file or argument. The message is one line and names the cause."""
 
 
+class InputTypeError(InputError, TypeError):
+    """Where scikit-learn's users expect a TypeError."""
+
+
 @contextmanager
 def about(source: object) -> Iterator[None]:
-    """Put the name of a file in front of any InputError."""
+    """Put the name of a file in front of any InputError. None adds nothing."""
     try:
         yield
     except InputError as error:
+        if source is None:
+            raise
         raise InputError(f"{source}: {error}") from error
+
+
+@contextmanager
+def images_extra() -> Iterator[None]:
+    """Around the import of a package that only images need."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(f"images need {error.name}; run `pip install '.[images]'` in the lowshot checkout") from error
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

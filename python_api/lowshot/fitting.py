@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from lowshot.auto import Decision, decide
-from lowshot.calibration import Calibration, fit_scale
+from lowshot.calibration import Calibration, fit_calibration
+from lowshot.cross_validation import HeldOutRows, hold_out_rows
 from lowshot.data.classes import LEAST_BASE_ROWS, ClassMemory, ClassRows
 from lowshot.errors import InputError
 from lowshot.held_out import calibrate
@@ -23,7 +24,10 @@ def check_base_count(name: str, count: int) -> None:
 
 
 @torch.no_grad()
-def fit_model(choice: Choice, data: ClassRows, is_base: Tensor, run: Run, device: torch.device) -> Model:
+def fit_model(
+    choice: Choice, data: ClassRows, is_base: Tensor, run: Run, device: torch.device, calibrated: bool = True
+) -> tuple[Model, HeldOutRows | None]:
+    """Also returns the rows that calibrated it. Without them its ranking is the same, but its probabilities are not."""
     check_base_count(choice.name, int(is_base.sum()))
     data = data.shuffled(run.seed)
     decision = (
@@ -34,6 +38,8 @@ def fit_model(choice: Choice, data: ClassRows, is_base: Tensor, run: Run, device
     method.check_class_count(len(data))
     method.fit(method.prepared(base if len(base) >= 2 else data), run)
 
-    scale = fit_scale(method, data, is_base)
-    calibration = calibrate(decision.rehearsals, scale) if decision.rehearsals else Calibration(scale)
-    return Model(name, decision.reason, method, ClassMemory.empty(data.dimensions, is_base), calibration).grown(data)
+    held = hold_out_rows(method, data, is_base) if calibrated else None
+    calibration = fit_calibration(method, data, is_base, held) if calibrated else Calibration()
+    calibration = calibrate(decision.rehearsals, calibration) if decision.rehearsals else calibration
+    model = Model(name, decision.reason, method, ClassMemory.empty(data.dimensions, is_base), calibration).grown(data)
+    return model, held

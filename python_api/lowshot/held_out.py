@@ -1,6 +1,6 @@
 """Tries a method on base classes that are held out to play new ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -83,7 +83,7 @@ class Rehearsal:
         ]
 
 
-def calibrate(rehearsals: list[Rehearsal], scale: float) -> Calibration:
+def calibrate(rehearsals: list[Rehearsal], calibration: Calibration) -> Calibration:
     """The line with the best probabilities can cost accuracy, so it is followed only as far as accuracy rises."""
     shots = tuple(count for count in _CALIBRATED_SHOTS if count <= rehearsals[0].fold.pool.counts.median())
     lines, unchanged = [], np.array([1.0, 0.0])
@@ -91,4 +91,5 @@ def calibrate(rehearsals: list[Rehearsal], scale: float) -> Calibration:
         fitted = np.mean([contest.best_line() for contest in contests], 0)
         tried = [unchanged + share * (fitted - unchanged) for share in (0, 0.5, 1)]
         lines.append(tried[np.argmax([sum(contest.accuracy(*line) for contest in contests) for line in tried])])
-    return Calibration(scale, shots, *np.transpose(lines).tolist())
+    gains, offsets = np.transpose(lines).tolist()
+    return replace(calibration, shots=shots, gains=gains, offsets=offsets)

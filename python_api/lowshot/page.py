@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from matplotlib.figure import Figure
@@ -16,6 +16,10 @@ img { max-width: 100% }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .7rem; text-align: right; white-space: nowrap; border-bottom: 1px solid #ddd }
 th:first-child, td:first-child { text-align: left }
+.gallery, .gallery div { display: flex; flex-wrap: wrap; gap: .3rem 1.5rem; margin-bottom: .6rem }
+.gallery div { gap: .4rem }
+.gallery h3 { font-size: 1em; margin: .2rem 0 }
+figure { margin: 0; width: 112px; font-size: 11px; overflow-wrap: anywhere }
 summary { cursor: pointer; font-weight: 600; margin: .5rem 0 }
 """
 
@@ -47,6 +51,17 @@ class Page:
         figure.savefig(picture, format="png", dpi=100, metadata={"Software": None})
         source = "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()
         self.parts.append(f'<img alt="{escape(description)}" src="{source}">')
+
+    def gallery(self, groups: Mapping[str, Sequence[tuple[str, str | None]]]) -> None:
+        """Groups side by side, each of names and their base64 JPEG thumbnails."""
+        self.parts.append('<div class="gallery">')
+        for title, items in groups.items():
+            self.parts.append(f"<section><h3>{escape(title)}</h3><div>")
+            for name, jpeg in items:
+                image = f'<img alt="" src="data:image/jpeg;base64,{jpeg}">' if jpeg else ""
+                self.parts.append(f"<figure>{image}<figcaption>{escape(name)}</figcaption></figure>")
+            self.parts.append("</div></section>")
+        self.parts.append("</div>")
 
     def write(self, path: PathLike) -> None:
         with atomic_write(path) as stream:

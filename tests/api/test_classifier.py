@@ -2,6 +2,7 @@ import copy
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -11,6 +12,7 @@ from sklearn.metrics import log_loss
 from sklearn.neighbors import NearestCentroid
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from lowshot import InputError, LowShotClassifier
 from lowshot.methods import METHOD_NAMES
@@ -34,7 +36,9 @@ def test_fits_predicts_and_saves(method, data, tmp_path):
     scores, probabilities = model.decision_function(data.queries), model.predict_proba(data.queries)
     np.testing.assert_allclose(probabilities.sum(1), 1)
     np.testing.assert_array_equal(model.classes_[scores.argmax(1)], model.predict(data.queries))
-    np.testing.assert_allclose(model.predict_with_probability(data.queries)[1], probabilities.max(1))
+    np.testing.assert_allclose(
+        model.predict_top(data.queries, 3).probabilities, -np.sort(-probabilities)[:, :3], atol=1e-6
+    )
     np.testing.assert_allclose(model.decision_function(data.queries[7:8]), scores[7:8], rtol=1e-4, atol=1e-4)
 
     model.save(tmp_path / "model")
@@ -218,7 +222,7 @@ def spoiled(x, value):
         (lambda d: quick(recipe="best").fit(d.x, d.y), "recipe must be one of"),
         (lambda d: quick(random_state=-1).fit(d.x, d.y), "random_state must be"),
         (lambda d: quick(device="cuda:99").fit(d.x, d.y), "'cuda:99' is not available"),
-        (lambda d: quick().fit(d.x, d.y).predict(d.x[:, :5]), "5 dimensions, but the model has 16"),
+        (lambda d: quick().fit(d.x, d.y).predict(d.x[:, :5]), "has 5 features, .* expecting 16"),
         (lambda d: quick().fit(d.x, d.y).add_classes(d.x[:1], ["cat"]), "labels are like 0, but these are like 'cat'"),
         (lambda d: quick().fit(d.x, d.y).generate(8, 5), "does not generate"),
     ],
@@ -231,3 +235,36 @@ def test_a_mistake_is_named(call, message, data):
 def test_an_unfitted_model_says_so(data):
     with pytest.raises(NotFittedError):
         quick().predict(data.x)
+
+
+@parametrize_with_checks([LowShotClassifier(), LowShotClassifier("prototypes")])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+def test_named_columns_may_come_in_any_order(data, tmp_path):
+    names = [f"F{i}" for i in range(16)]
+    quick().fit(pd.DataFrame(data.x, columns=names), pd.Series(data.y)).save(tmp_path / "model")
+    model, queries = LowShotClassifier.load(tmp_path / "model"), pd.DataFrame(data.queries, columns=names)
+    queries[names[::-1]].rename(columns=str.lower).to_csv(tmp_path / "queries.csv")
+    expected = model.predict(torch.tensor(data.queries))
+    np.testing.assert_array_equal(model.predict(queries[names[::-1]]), expected)
+    np.testing.assert_array_equal(model.predict(tmp_path / "queries.csv"), expected)
+    with pytest.raises(InputError, match="columns are not the model's"):
+        model.predict(queries.rename(columns={"F3": "age"}))
+
+
+@pytest.mark.parametrize("counts", [[40] * 8 + [1] * 4, [5] * 12, [1] * 12])
+def test_strangers_are_unknown(counts, classes):
+    x, y = classes(counts + [0] * 8, dimensions=64, separation=2)
+    queries, truth = classes([30] * 20, dimensions=64, separation=2, seed=1)
+    is_known = quick().fit(x, y).is_known(queries)
+    assert is_known[(truth >= 8) & (truth < 12)].mean() > 0.8
+    assert is_known[truth < 8].mean() > 0.8
+    assert is_known[truth >= 12].mean() < 0.3
+
+
+def test_the_estimate_is_not_flattered_by_few_rows_in_many_dimensions(classes):
+    (x, y), (queries, truth) = (classes([n] * 40, 200, seed=n, separation=0.35) for n in (5, 50))
+    model = quick().fit(x, y)
+    assert -0.2 < model.estimate_.accuracy - model.score(queries, truth) < 0.03

@@ -90,7 +90,7 @@ def test_help_loads_no_heavy_library():
     ("line", "message"),
     [
         ("fit missing.npz -o out", "missing.npz: No such file"),
-        ("fit . -o out", "directory"),
+        ("fit . -o out", "holds no images, only all.npz"),
         ("fit cut.npz -o out", "cut.npz: is damaged, or holds no features"),
         ("fit queries.npz -o out", "queries.npz: has no array or column called 'labels'"),
         ("fit nan.npz -o out", "nan.npz: feature row 17 is NaN"),
@@ -103,7 +103,7 @@ def test_help_loads_no_heavy_library():
         ("fit base.npz -o out --device tpu", "device must be"),
         ("fit base.npz -o out --method cpaan --checkpoint base.txt", "base.txt: not a lowshot checkpoint"),
         ("fit new.npz -o out --method cpaan", "needs 2 with 10 or more rows"),
-        ("add model narrow.npz -o model", "narrow.npz: features have 3 dimensions, but the model has 16"),
+        ("add model narrow.npz -o model", "narrow.npz: X has 3 features, but LowShotClassifier is expecting 16"),
         ("predict missing queries.npz -o out", "missing: no such file"),
         ("predict queries.npz model -o out", "queries.npz: not a lowshot model"),
         ("predict model queries.npz -o model", "choose another name"),

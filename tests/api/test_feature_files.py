@@ -12,11 +12,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowshot import InputError
-from lowshot.data.feature_files import read_features, read_labelled
+from lowshot.inputs import open_data
 
 X = (np.random.default_rng(0).integers(-999, 999, (12, 5)) / 8).astype(np.float32)
 NUMBERS = np.repeat([7, 1000, -3], 4)
 NAMES = np.repeat(["NA", "007", "čáp; a, b"], 4)
+
+
+def read_labelled(path, labels=None):
+    return open_data(path, labels, need_labels=True).labelled
+
+
+def read_features(path):
+    return open_data(path).features
 
 
 def by_class(labels, convert=lambda row: row):

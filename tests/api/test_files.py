@@ -12,7 +12,7 @@ from lowshot import InputError, LowShotClassifier
 from lowshot.cpaan.trainer import CHECKPOINT
 from lowshot.data.tensor_file import TensorFormat
 from lowshot.data.text_files import read_class_list
-from lowshot.model import MODEL_FILE
+from lowshot.model_file import MODEL_FILE
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -1,10 +1,13 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import lowshot_ext as ext
+from lowshot_ext._native import C
 
 X, P, W, LABELS = torch.ones(6, 4), torch.ones(3, 4), torch.ones(4, 2, 3, 3), torch.arange(6) % 3
 COV, SETS = torch.ones(2, 4, 4), torch.ones(3, 6, 4)
@@ -62,6 +65,12 @@ def test_a_named_backend_never_falls_back():
     with pytest.raises(RuntimeError, match=r"'native' cannot run.*meta"):
         ext.covariance_distance(X.to("meta"), X.to("meta"), backend="native")
     assert ext.covariance_distance(SETS.to("meta"), X.to("meta")).shape == (3,)
+
+
+def test_the_stub_lists_what_the_extension_has():
+    stub = (Path(ext.__file__).parent / "_C.pyi").read_text()
+    listed = set(re.findall(r"^(?:def )?([a-z]\w+)[(:]", stub, re.M))
+    assert listed == {name for name in dir(C) if not name.startswith("_")} | {"cuda_obstacle"}
 
 
 def test_importing_the_ops_loads_only_torch():

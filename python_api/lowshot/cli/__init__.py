@@ -2,16 +2,18 @@
 
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
 import typer
 
-from lowshot.cli import demo, evaluate, info, models
+from lowshot.cli import backbones, demo, evaluate, info, models
 from lowshot.errors import InputError
 
 app = typer.Typer(help="Learn new classes from a few examples.", add_completion=False, pretty_exceptions_enable=False)
-for command in (demo.demo, models.fit, models.add, models.predict, evaluate.evaluate, info.info):
+_FOR_USE = (demo.demo, models.fit, models.add, models.predict, evaluate.evaluate)
+for command in (*_FOR_USE, backbones.embed, backbones.train_backbone, backbones.save_backbone, info.info):
     app.command()(command)
 
 
@@ -37,4 +39,5 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     # A plain kill then unwinds like Ctrl-C, and removes any partial file.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    warnings.formatwarning = lambda message, *_, **__: f"lowshot: {message}\n"
     sys.exit(run(sys.argv[1:]))

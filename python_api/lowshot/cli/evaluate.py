@@ -1,17 +1,18 @@
 """`evaluate`."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from lowshot.cli.options import Data, Device, Episodes, Labels, Quiet, RecipeName, Seed
+from lowshot.cli.options import BackboneName, Data, Device, Episodes, Labels, Quiet, RecipeName, Seed
 from lowshot.data.atomic import atomic_write, check_writable
 from lowshot.errors import InputError, about
 
 if TYPE_CHECKING:
-    from lowshot.data.split import Split
+    from lowshot.data.split import Labelled, Split
     from lowshot.evaluation.results import Results
 
 
@@ -42,22 +43,20 @@ def _parse_shots(text: str) -> list[int]:
     return sorted({int(part) for part in parts})
 
 
-def _read_split(
+def _split(
     data: Path,
-    labels: Path | None,
-    test_data: Path | None,
+    rows: "Labelled",
+    test: "Labelled | None",
     base_classes: Path | None,
     all_novel: bool,
     imagenet: tuple[Path, int] | None,
     shots: int,
     seed: int,
 ) -> "Split":
-    from lowshot.data.feature_files import read_labelled
     from lowshot.data.imagenet import imagenet_split
     from lowshot.data.split import make_split
     from lowshot.data.text_files import read_class_list
 
-    rows, test = read_labelled(data, labels), read_labelled(test_data) if test_data else None
     if imagenet and test:
         return imagenet_split(*imagenet, rows, test, shots)
     with about(base_classes):
@@ -69,6 +68,7 @@ def _read_split(
 def evaluate(
     data: Data,
     labels: Labels = None,
+    backbone: BackboneName = None,
     test_data: Annotated[Path | None, Option(help="Queries for the same classes, or else the novel classes.")] = None,
     base_classes: Annotated[Path | None, Option(help="A text file of base classes, one to a line.")] = None,
     all_novel: Annotated[bool, Option("--all-novel", help="Use no base classes.")] = False,
@@ -105,11 +105,12 @@ def evaluate(
         raise InputError("--top5 is for all novel classes at once; leave out --ways")
     for output, other in ((json_file, report), (report, json_file)):
         if output:
-            check_writable(output, data, labels, test_data, base_classes, other)
+            check_writable(output, data, labels, test_data, base_classes, backbone, other)
 
     from lowshot.devices import choose_device
     from lowshot.evaluation import episodes as n_way
     from lowshot.evaluation.compare import choose_methods, compare, fit_to_base
+    from lowshot.inputs import backbone_named, read_data
     from lowshot.method import Run
 
     names = ("prototypes" if all_novel else "prototypes,auto") if methods is None else methods
@@ -119,7 +120,12 @@ def evaluate(
 
         choices, samplings = with_ablation(choices) if ablation else (choices, {})
     imagenet = (imagenet_splits, imagenet_part) if imagenet_splits else None
-    split = _read_split(data, labels, test_data, base_classes, all_novel, imagenet, max(counts), seed)
+    read = partial(read_data, backbone=backbone_named(backbone), device=device, verbose=not quiet, need_labels=True)
+    rows, test = (
+        read(data, labels).reported().labelled,
+        read(test_data, None).reported().labelled if test_data else None,
+    )
+    split = _split(data, rows, test, base_classes, all_novel, imagenet, max(counts), seed)
     draws, run = n_way.Episodes(ways, queries, tasks) if ways else trials, Run(seed, not quiet, checkpoints)
     if isinstance(draws, n_way.Episodes):
         with about(data):

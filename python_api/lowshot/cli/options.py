@@ -5,8 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Data = Annotated[Path, Argument(metavar="DATA", help="Features and labels: .npz, .csv, .parquet, .pt, .hdf5 and more.")]
+Data = Annotated[Path, Argument(metavar="DATA", help="A folder or list of images, or a file of features.")]
 Labels = Annotated[Path | None, Option(help="The labels, if DATA has none: .npy, .pt, or text with one to a line.")]
+BackboneName = Annotated[str | None, Option("--backbone", help="For images: default, fast, a timm name or a file.")]
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A model from `lowshot fit`.")]
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The same seed gives the same result.")]

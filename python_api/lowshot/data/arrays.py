@@ -1,12 +1,14 @@
-"""Checks features and labels as users pass them."""
+"""Checks features and labels as users pass them. Some messages are worded as scikit-learn's own checks require."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import check_array
 
-from lowshot.errors import InputError
+from lowshot.errors import InputError, InputTypeError
 
 MOST_ROWS = 50_000_000
 MOST_DIMENSIONS = 8192
@@ -23,7 +25,9 @@ def _numpy(values: Any) -> Any:
 
 def check_size(shape: tuple[int, ...]) -> None:
     if len(shape) != 2:
-        raise InputError(f"features must have shape (rows, dimensions), got {shape}")
+        raise InputError(f"features must have shape (rows, dimensions), got {shape}. Reshape your data")
+    if shape[1] == 0:
+        raise InputError(f"found 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
     if not (0 < shape[0] <= MOST_ROWS and 0 < shape[1] <= MOST_DIMENSIONS):
         raise InputError(
             f"features must have 1 to {MOST_ROWS:,} rows of 1 to {MOST_DIMENSIONS} dimensions, got {shape}"
@@ -37,7 +41,8 @@ def as_features(features: Any) -> np.ndarray:
     try:
         array = check_array(_numpy(features), dtype=[np.float32, np.float16, np.float64], ensure_all_finite=False)
     except (ValueError, TypeError) as error:
-        raise InputError(f"features must be a dense table of real numbers: {str(error).splitlines()[0]}") from error
+        kind = InputTypeError if isinstance(error, TypeError) else InputError
+        raise kind(f"features must be a dense table of real numbers: {str(error).splitlines()[0]}") from error
     check_size(array.shape)
     step = 1 + (1 << 20) // array.shape[1]
     for first in range(0, len(array), step):
@@ -58,10 +63,11 @@ def tensor_of(array: np.ndarray) -> torch.Tensor:
 def as_labels(labels: Any, rows: int) -> np.ndarray:
     """One whole number or one string per row."""
     if labels is None:
-        raise InputError("labels are missing")
+        raise InputError("labels are missing: this requires y to be passed, but the target y is None")
     # numpy would turn a list's 1 and "1" into the same string.
     array = np.asarray(_numpy(labels), dtype=object if isinstance(labels, (list, tuple)) else None)
     if array.ndim == 2 and array.shape[1] == 1:
+        warnings.warn("A column-vector y was passed when a 1d array was expected", DataConversionWarning, stacklevel=2)
         array = array[:, 0]
     if array.shape != (rows,):
         raise InputError(f"labels must have one entry for each of the {rows} feature rows, got shape {array.shape}")

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 
-def _distinct(rng: np.random.Generator, sizes: np.ndarray, count: int) -> np.ndarray:
+def distinct_numbers(rng: np.random.Generator, sizes: np.ndarray, count: int) -> np.ndarray:
     """For each size, `count` different numbers below it, in random order. Floyd's method, so large sizes are free."""
     drawn = np.empty((count, len(sizes)), np.int64)
     for step in range(count):
@@ -23,6 +23,6 @@ def draw_episodes(
     `counts` is each class's number of rows, and none is below `rows`.
     """
     sizes = counts.numpy()
-    classes = _distinct(rng, np.full(episodes, len(sizes)), ways)
-    ranks = _distinct(rng, sizes[classes].ravel(), rows).reshape(episodes, ways, rows)
+    classes = distinct_numbers(rng, np.full(episodes, len(sizes)), ways)
+    ranks = distinct_numbers(rng, sizes[classes].ravel(), rows).reshape(episodes, ways, rows)
     return torch.from_numpy(classes), torch.from_numpy((sizes.cumsum() - sizes)[classes][..., None] + ranks)

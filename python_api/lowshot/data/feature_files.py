@@ -5,23 +5,29 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import safetensors
 import torch
 
-from lowshot.data.arrays import as_features, as_labels, check_size
+from lowshot.data.arrays import as_labels, check_size
 from lowshot.data.pickles import read_pickle
 from lowshot.data.text_files import LABEL_NAMES, plain_name, read_label_lines
-from lowshot.errors import InputError, about
+from lowshot.errors import InputError
 
-_FEATURE_NAMES = ("features", "all_feats", "all_features", "feats", "embeddings", "x")
-_LABEL_NAMES = (*LABEL_NAMES, "all_labels", "targets", "y")
+_FEATURE_NAMES = ("features", "all_feats", "all_features", "feats", "embeddings", "images", "image_data", "data", "x")
+_LABEL_NAMES = (*LABEL_NAMES, "all_labels", "targets", "fine_labels", "y")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, safetensors.SafetensorError, EOFError, OSError)
 _WRONG_CONTENT = (ValueError, TypeError, KeyError, IndexError, AttributeError, RuntimeError, OverflowError)
 
 Contents = tuple[Any, Any]  # features, and labels or None
+
+
+class Pixels(NamedTuple):
+    """Images, where features might have been."""
+
+    array: np.ndarray
 
 
 def _by_name(names: Iterable[Any], read: Callable[[Any], Any]) -> Contents:
@@ -33,12 +39,20 @@ def _by_name(names: Iterable[Any], read: Callable[[Any], Any]) -> Contents:
     if len(features) != 1 or len(labels) > 1:
         held = ", ".join(map(str, names[:10])) or "nothing"
         raise InputError(f"needs one array called '{'labels' if len(features) == 1 else 'features'}', but holds {held}")
-    return read(features[0]), read(labels[0]) if labels else None
+    values = read(features[0])
+    if plain_name(features[0]) in _FEATURE_NAMES[-4:] and hasattr(values, "shape"):
+        is_cifar = values.shape[1:] == (3072,) and values.dtype == np.uint8
+        values = Pixels(np.asarray(values)) if len(values.shape) > 2 or is_cifar else values
+    return values, read(labels[0]) if labels else None
 
 
 def _from_object(content: Any) -> Contents:
     """Named arrays, a dictionary from label to vectors, a pair of features and labels, or features alone."""
     if isinstance(content, Mapping):
+        if "class_dict" in content:
+            rows = content["class_dict"]
+            labels = as_labels(list(rows), len(rows)).repeat([len(places) for places in rows.values()])
+            return Pixels(content["image_data"][np.concatenate(list(rows.values()))]), labels
         if (
             not content
             or any(plain_name(key) in _FEATURE_NAMES[:-1] for key in content)
@@ -101,7 +115,7 @@ def _read_hdf5(path: Path) -> Contents:
         rows = int(np.ravel(dataset("count"))[0]) if "count" in file else len(dataset(name))  # the rest is padding
         if not 0 <= rows <= len(dataset(name)):
             raise InputError(f"'count' is {rows}, but {name!r} has {len(file[name])} rows")
-        check_size((rows, int(np.prod(file[name].shape[1:]))))
+        check_size((rows, file[name].shape[-1] if file[name].ndim > 1 else 1))
         return file[name][:rows]
 
     with h5py.File(path, "r") as file:
@@ -125,11 +139,11 @@ _READERS: dict[str, Callable[[Path], Contents]] = {
 }
 
 
-def _read(path: Path) -> Contents:
+def read_contents(path: Path) -> Contents:
     path.open("rb").close()  # a missing or forbidden file gets the system's message
     suffix = path.suffix.lower()
     if suffix not in _READERS:
-        raise InputError(f"its name must end in one of {', '.join(_READERS)}")
+        raise InputError(f"is not an image, and its name ends in none of .json, {', '.join(_READERS)}")
     try:
         return _READERS[suffix](path)
     except InputError:
@@ -139,23 +153,6 @@ def _read(path: Path) -> Contents:
         raise InputError(f"is damaged, or holds no features in {suffix} format ({cause})") from error
 
 
-def read_features(path: Path) -> np.ndarray:
-    with about(path):
-        return as_features(_read(path)[0])
-
-
-def read_labelled(path: Path, labels_path: Path | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """`labels_path` is an array file, or text with a label on each line."""
-    with about(path):
-        features, labels = _read(path)
-        features = as_features(features)
-        if labels is None and labels_path is None:
-            raise InputError("has no array or column called 'labels' or 'label'; add one, or give --labels")
-    with about(labels_path or path):
-        if labels_path:
-            labels = (
-                _read(labels_path)[0]
-                if labels_path.suffix.lower() in (".npy", ".pt", ".pth")
-                else read_label_lines(labels_path)
-            )
-        return features, as_labels(labels, len(features))
+def read_labels(path: Path) -> Any:
+    """An array file, or text with a label on each line."""
+    return read_contents(path)[0] if path.suffix.lower() in (".npy", ".pt", ".pth") else read_label_lines(path)

@@ -1,30 +1,20 @@
 """The ImageNet low-shot benchmark's own classes and shots (Hariharan and Girshick, 2017), from the user's copy."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from lowshot.data.classes import ClassRows
 from lowshot.data.split import Labelled, Split, check_counts, check_same_width, rows_of
-from lowshot.data.text_files import open_text
+from lowshot.data.text_files import read_json
 from lowshot.errors import InputError, about
-
-
-def _read_json(path: Path) -> Any:
-    with open_text(path) as stream:
-        try:
-            return json.load(stream)
-        except json.JSONDecodeError as error:
-            raise InputError(f"is not JSON: {error}") from error
 
 
 def _fixed_shots(
     path: Path, data: Labelled, indices: np.ndarray, names: np.ndarray, base: int, shots: int
 ) -> ClassRows:
-    table = _read_json(path)
+    table = read_json(path)
     try:
         rows = np.array(table, dtype=np.int64)[indices[base:], :shots]
         matches = (data[1][rows] == names[base:, None]) & (rows >= 0)
@@ -42,7 +32,7 @@ def imagenet_split(folder: Path, part: int, data: Labelled, test: Labelled, shot
     """Part 1 is for validation, and part 2 for test. Labels are indices into `label_names`, or those names."""
     check_same_width(data, test)
     with about(folder / "label_idx.json"):
-        lists = _read_json(folder / "label_idx.json")
+        lists = read_json(folder / "label_idx.json")
         try:
             base, novel = (np.array(lists[f"{kind}_classes_{part}"], dtype=np.int64) for kind in ("base", "novel"))
             indices = np.concatenate([base, novel])

@@ -41,8 +41,12 @@ def _numbers(cells: pd.DataFrame, names: list[str], decimal: str) -> np.ndarray:
     return cells.to_numpy(np.float32)
 
 
-def read_csv(path: Path) -> tuple[np.ndarray, Any]:
-    layout = find_layout(path, LABEL_NAMES)
+def _named(features: np.ndarray, names: list[str]) -> Any:
+    return pd.DataFrame(features, columns=names, copy=False) if len(names) == features.shape[1] else features
+
+
+def read_csv(path: Path) -> tuple[Any, Any]:
+    layout = find_layout(path)
     cells = layout.first_row
     width = len(cells) - (not cells[-1].strip() and not any(layout.names[len(cells) - 1 :]))  # a trailing separator
     if layout.names and not width <= len(layout.names) <= width + 1:
@@ -70,7 +74,8 @@ def read_csv(path: Path) -> tuple[np.ndarray, Any]:
             raise InputError(
                 f"its rows are uneven, counting from the first row of data: {str(error).split('error: ')[-1].strip()}"
             ) from error
-    return np.concatenate(features), typed_labels(np.concatenate(labels)) if labels else None
+    names = [layout.names[column] for column in columns] if layout.names else []
+    return _named(np.concatenate(features), names), typed_labels(np.concatenate(labels)) if labels else None
 
 
 def _matrix(column: pa.Array, name: str) -> np.ndarray:
@@ -84,7 +89,7 @@ def _matrix(column: pa.Array, name: str) -> np.ndarray:
     return values.to_numpy(zero_copy_only=False).reshape(len(column), -1)
 
 
-def read_parquet(path: Path) -> tuple[np.ndarray, Any]:
+def read_parquet(path: Path) -> tuple[Any, Any]:
     with path.open("rb") as stream:
         file = pq.ParquetFile(stream)
         schema, rows = file.schema_arrow, file.metadata.num_rows
@@ -102,4 +107,4 @@ def read_parquet(path: Path) -> tuple[np.ndarray, Any]:
                 features = np.empty((rows, part.shape[1]), np.float32)
             features[filled : filled + len(part)], filled = part, filled + len(part)
         assert features is not None
-        return features, None if label is None else file.read([schema.names[label]])[0].to_pylist()
+        return _named(features, names), None if label is None else file.read([schema.names[label]])[0].to_pylist()

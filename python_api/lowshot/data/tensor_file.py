@@ -21,6 +21,10 @@ def checksum(description: str, tensors: dict[str, Tensor]) -> str:
     return f"{value:08x}"
 
 
+def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+
+
 @dataclass(frozen=True)
 class TensorFormat:
     kind: str

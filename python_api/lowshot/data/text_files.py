@@ -2,13 +2,14 @@
 
 import csv
 import itertools
+import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -29,6 +30,14 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise InputError("is not UTF-8 text; save it as UTF-8") from error
     except csv.Error as error:
         raise InputError(f"is not a table: {error}") from error
+
+
+def read_json(path: Path) -> Any:
+    with open_text(path) as stream:
+        try:
+            return json.load(stream)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InputError(f"is not JSON: {error}") from error
 
 
 def is_number(cell: str) -> bool:
@@ -67,10 +76,11 @@ class Layout:
 def _records(lines: list[str], separator: str) -> list[tuple[int, list[str]]]:
     """Each record that is not blank, with the number of lines above it."""
     reader, above, records = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0, []
-    for cells in reader:
-        if any(cell.strip() for cell in cells):
-            records.append((above, cells))
-        above = reader.line_num
+    with suppress(csv.Error):  # under the wrong separator, a long line is one huge cell
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                records.append((above, cells))
+            above = reader.line_num
     return records
 
 
@@ -80,30 +90,33 @@ def _fit(records: list[tuple[int, list[str]]]) -> tuple[int, int]:
     return sum(is_number(cell) for _, cells in records for cell in cells), max(widths.values(), default=0)
 
 
-def _is_header(cells: list[str], known_names: Collection[str]) -> bool:
-    numbers = [cell.strip() for cell in cells if is_number(cell)]
-    counted = any(numbers == [str(start + i) for i in range(len(numbers))] for start in (0, 1))
-    return any(plain_name(cell) in known_names for cell in cells) or (counted and len(numbers) > 3)
-
-
-def find_layout(path: Path, known_names: Collection[str], numeric: bool = True) -> Layout:
-    """A header has one of `known_names`, numbers its columns, or stands just above a `numeric` table."""
+def sample_records(path: Path, separators: str = _SEPARATORS) -> tuple[str, list[tuple[int, list[str]]]]:
+    """The separator, and the first records."""
     with open_text(path) as stream:
         lines = list(itertools.islice(iter(lambda: stream.readline(_LONGEST_LINE), ""), _SAMPLE_LINES))
     if any("\0" in line for line in lines):
         raise InputError("is not UTF-8 text; save it as UTF-8")
-    parsed = {separator: _records(lines, separator) for separator in (_SEPARATORS if numeric else _SEPARATORS[:-1])}
-    separator = max(parsed, key=lambda candidate: _fit(parsed[candidate])[0 if numeric else 1 :])
-    records = parsed[separator]
+    return max(((separator, _records(lines, separator)) for separator in separators), key=lambda pair: _fit(pair[1]))
+
+
+def _is_header(cells: list[str]) -> bool:
+    numbers = [cell.strip() for cell in cells if is_number(cell)]
+    counted = any(numbers == [str(start + i) for i in range(len(numbers))] for start in (0, 1))
+    return any(plain_name(cell) in LABEL_NAMES for cell in cells) or (counted and len(numbers) > 3)
+
+
+def find_layout(path: Path) -> Layout:
+    """Of a table of numbers. A header names the labels, counts its columns, or stands just above the numbers."""
+    separator, records = sample_records(path)
     width = Counter(len(cells) for _, cells in records[::-1]).most_common(1)[0][0] if records else 0
     header: list[str] = []
     for place, (above, cells) in enumerate(records):
         # R leaves out the header cell above its row names.
         is_wide = len(cells) in (width, width - 1) and sum(map(bool, cells)) >= min(2, width)
-        named = bool(header) and _is_header(header, known_names)
-        if is_wide and not named and _is_header(cells, known_names):
+        named = bool(header) and _is_header(header)
+        if is_wide and not named and _is_header(cells):
             header = cells
-        elif named or (numeric and 2 * sum(map(_is_value, cells)) >= max(1, width - 1)):
+        elif named or 2 * sum(map(_is_value, cells)) >= max(1, width - 1):
             commas = separator != "," and any(
                 "," in cell and is_number(cell) for _, row in records[place:] for cell in row
             )
@@ -111,9 +124,7 @@ def find_layout(path: Path, known_names: Collection[str], numeric: bool = True) 
             return Layout(separator, "," if commas else ".", above, names, cells)
         else:
             header = cells if is_wide else []
-    raise InputError(
-        "has no rows of numbers" if numeric else f"needs a header with {' or '.join(known_names)}, and rows"
-    )
+    raise InputError("has no rows of numbers")
 
 
 def _lines(path: Path) -> list[tuple[int, str]]:

@@ -50,7 +50,7 @@ def fit_to_base(split: Split, choices: Mapping[str, Choice], run: Run, device: t
     for label, choice in choices.items():
         note(f"Fitting {label}", run.verbose)
         checkpoint = run.checkpoint and Path(run.checkpoint, label.replace(":", ",") + ".checkpoint")
-        model = fit_model(choice, data, is_base, replace(run, checkpoint=checkpoint), device)
+        model, _ = fit_model(choice, data, is_base, replace(run, checkpoint=checkpoint), device, calibrated=False)
         models[label] = (
             model if split.base_count else replace(model, memory=ClassMemory.empty(data.dimensions, is_base))
         )
@@ -98,7 +98,7 @@ def evaluate(
     """
     choices = choose_methods([methods] if isinstance(methods, str) else methods)
     shots = sorted(set(np.ravel(shots).tolist()))
-    for name, value, least in (("trials", trials, 1), ("seed", seed, 0), *(("shots", k, 1) for k in shots or [None])):
+    for name, value, least in (("trials", trials, 1), ("seed", seed, 0), *(("shots", k, 1) for k in shots or [0])):
         check_integer(name, value, least)
     base = None if base_classes is None else np.array(list(base_classes))
     split = make_split(_checked(features, labels), base, max(shots), seed, test and _checked(*test))

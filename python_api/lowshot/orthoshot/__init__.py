@@ -1,0 +1,1 @@
+"""Ortho-Shot: Osahor and Nasrabadi, Low Displacement Rank Regularization with Data Augmentation, 2022."""
