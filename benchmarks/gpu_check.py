@@ -70,6 +70,7 @@ def check(steps: Steps, site: Path, timings: Path, rehearse: bool, features: str
         steps.run(tool, *sanitizer, *workload, share=0.2, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
     options = ["--benchmark-quiet", "--device", device, "--seconds=0.1", f"--results={timings}"]
+    options += ["--ignore=benchmarks/test_backbones.py"]  # it needs the hub
     options += ["--suite=rehearsal"] * rehearse + [f"--features={features}"] * bool(features)
     if steps.run("timings", *pytest, "benchmarks", *options, "--no-compile", share=0.7) and not rehearse:
         # These may use up the time without failing the check: they are only further baselines.

@@ -92,7 +92,7 @@ def easyfsl_steps(trainer, folder):
     Path(folder.name, "specs.json").write_text(json.dumps({"class_names": roots, "class_roots": roots}))
     augment = [transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
     data = datasets.EasySet(Path(folder.name, "specs.json"), transform=transforms.Compose(augment))
-    with mock.patch("torch.utils.data.Sampler.__init__", lambda *_, **__: None):  # it fails on current torch
+    with mock.patch("torch.utils.data.Sampler.__init__", return_value=None):  # it fails on current torch
         sampler = samplers.TaskSampler(data, 5, 5, 15, 10)
     model = methods.PrototypicalNetworks(NETWORKS["conv4"]()).to(device)
     optimiser = torch.optim.AdamW(model.parameters())

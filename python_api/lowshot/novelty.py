@@ -10,7 +10,7 @@ from lowshot_ext import prototype_logits
 
 
 def anchors(method: Method, means: Tensor) -> Tensor:
-    """Not the method's own prototypes: a prior favours the classes that it was fitted to, and would reject added ones."""
+    """Not the method's prototypes: a prior favours the classes that it was fitted to, and would reject added ones."""
     return method.normalised(method.points(means))
 
 

@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -103,7 +104,7 @@ def test_only_new_or_changed_images_are_embedded(photos):
     assert (again.features != first.features).any(1).tolist() == [True] + [False] * 41
 
 
-def test_a_damaged_or_full_cache_costs_only_time(monkeypatch):
+def test_a_damaged_or_full_cache_costs_only_time():
     first, connect = embed("photos", "net"), sqlite3.connect
     (cache,) = Path(os.environ["LOWSHOT_CACHE"]).iterdir()
 
@@ -112,8 +113,7 @@ def test_a_damaged_or_full_cache_costs_only_time(monkeypatch):
         database.execute("pragma max_page_count = 1")
         return database
 
-    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="full"):
-        patch.setattr(sqlite3, "connect", on_a_full_disk)
+    with mock.patch.object(sqlite3, "connect", on_a_full_disk), pytest.warns(UserWarning, match="full"):
         embed(np.random.default_rng(0).integers(256, size=(50, 16, 16), dtype=np.uint8), "net")
     assert embed("photos", "net").computed == 0
     cache.write_bytes(b"not a database" * 99)

@@ -2,6 +2,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -65,7 +66,7 @@ def test_r2d2_is_ridge_regression():
 
 
 @pytest.mark.parametrize("options", [EVERYTHING, {"recipe": "paper", "learning_rate": 0.01}], ids=["adamw", "sgd"])
-def test_a_resumed_run_equals_an_unbroken_one(train, options, tmp_path, monkeypatch):
+def test_a_resumed_run_equals_an_unbroken_one(train, options, tmp_path):
     state = torch.get_rng_state()
     unbroken, step = train(**options), Trainer.step
     assert torch.equal(torch.get_rng_state(), state)
@@ -75,8 +76,7 @@ def test_a_resumed_run_equals_an_unbroken_one(train, options, tmp_path, monkeypa
             raise KeyboardInterrupt
         return step(trainer, drawn, done)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "step", killed)
+    with mock.patch.object(Trainer, "step", killed), pytest.raises(KeyboardInterrupt):
         train(**options, checkpoint=tmp_path / "run")
     assert len(trainer_module.TRAINING_FILE.read(tmp_path / "run")[0]["history"]["losses"]) == 2
     assert_same(train(**options, checkpoint=tmp_path / "run"), unbroken)

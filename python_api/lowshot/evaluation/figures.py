@@ -92,8 +92,9 @@ def embedding(real: list[Tensor], generated: dict[str, Tensor], names: list[str]
         tsne = TSNE(perplexity=min(30, (len(everything) - 1) / 3), init="random", max_iter=500, random_state=seed)
         placed = np.split(tsne.fit_transform(everything), np.cumsum([len(part) for part in sets])[:-1])
         for number, name in enumerate(names):
-            axes.scatter(*placed[number].T, s=12, color=_COLOURS[number], label=name, linewidths=0)
-            axes.scatter(*placed[len(names) + number].T, s=14, color=_COLOURS[number], marker="x", linewidths=0.7)
+            (x, y), (made_x, made_y) = placed[number].T, placed[len(names) + number].T
+            axes.scatter(x, y, s=12, color=_COLOURS[number], label=name, linewidths=0)
+            axes.scatter(made_x, made_y, s=14, color=_COLOURS[number], marker="x", linewidths=0.7)
         axes.set(title=method, xticks=[], yticks=[])
     handles = panels[0].collections[::2]
     # Given apart from the handles, since matplotlib hides labels that start with an underscore.

@@ -38,8 +38,9 @@ class _UnitVector(nn.Module):
 
 
 def conv4(widths: tuple[int, ...] = (64, 64, 64, 64)) -> nn.Module:
-    # Pooling before the ReLU gives the same result for a quarter of its work.
-    blocks = (nn.Sequential(*_convolution(*pair), nn.MaxPool2d(2), nn.ReLU()) for pair in pairwise((3, *widths)))
+    """Pooling comes before batch norm and ReLU, which then have a quarter of the work."""
+    layers = (_convolution(*pair) for pair in pairwise((3, *widths)))
+    blocks = (nn.Sequential(convolution, nn.MaxPool2d(2), norm, nn.ReLU(True)) for convolution, norm in layers)
     return nn.Sequential(*blocks, _UnitVector(2))
 
 

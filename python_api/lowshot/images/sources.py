@@ -45,9 +45,10 @@ class ImageSet:
         return len(self.items)
 
     def at(self, places: np.ndarray) -> "ImageSet":
-        sources = self.sources[places] if isinstance(self.sources, np.ndarray) else [self.sources[i] for i in places]
+        chosen = places.tolist()
+        sources = self.sources[places] if isinstance(self.sources, np.ndarray) else [self.sources[i] for i in chosen]
         labels = None if self.labels is None else self.labels[places]
-        return ImageSet(sources, [self.items[i] for i in places.tolist()], labels, self.notes)
+        return ImageSet(sources, [self.items[i] for i in chosen], labels, self.notes)
 
     def labelled(self) -> "ImageSet":
         if self.labels is None:
