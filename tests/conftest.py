@@ -25,7 +25,10 @@ def _quicker_interpreter():
     def patch_once(function):
         if function.__module__ not in patched:
             patched.add(function.__module__)
-            return patch(function)
+            scope = patch(function)
+            # Triton 3.6's own fails on current numpy, for a loop with a bound that is known only at run time.
+            interpreter.tl.tensor.__index__ = lambda value: int(value.handle.data.item())
+            return scope
 
     with pytest.MonkeyPatch.context() as changes:
         changes.setattr(interpreter, "_patch_lang", patch_once)

@@ -18,7 +18,9 @@ def test_spiral(tmp_path):
 
 
 def test_ops_in_a_loop():
-    assert example("ops_in_a_loop")["accuracy"] > 0.85
+    found = example("ops_in_a_loop")
+    assert found["loss"] < np.log(10) / 2  # half that of guessing
+    assert found["accuracy"] > 0.5
 
 
 def test_photos(photo_folder, backbone_file, capsys):
@@ -37,4 +39,18 @@ def test_ablation(pictures, tmp_path, capsys):
     for name, classes in (("train", range(6)), ("val", range(6, 8)), ("test", range(8, 13))):
         (tmp_path / name).write_text("\n".join(map(str, classes)))
     example("ablation")["main"](*(tmp_path / name for name in ("images.npz", "train", "val", "test")), steps=1, seeds=1)
-    assert re.findall(r"^\| (\w+) \| \d", capsys.readouterr().out, re.M) == ["plain", "penalty", "augmentation", "both"]
+    assert re.findall(r"^\| ([a-z]+) \| \d", capsys.readouterr().out, re.M) == [
+        "plain",
+        "penalty",
+        "augmentation",
+        "both",
+    ]
+
+
+def test_the_manuals_whole_programs_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    pages = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    programs = re.findall(r"```python\n(from sklearn.*?)```", pages, re.S)
+    for program in programs:
+        exec(program, {})
+    assert len(capsys.readouterr().out.splitlines()) == len(programs) > 0

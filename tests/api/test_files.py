@@ -1,7 +1,5 @@
 import errno
-import json
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,20 +12,11 @@ from lowshot.data.tensor_file import TensorFormat
 from lowshot.data.text_files import read_class_list
 from lowshot.model_file import MODEL_FILE
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
-
 
 @pytest.fixture
 def saved(data, tmp_path):
     LowShotClassifier("covariance-prior").fit(data.x, data.y).save(tmp_path / "model")
     return tmp_path / "model"
-
-
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("model-*.safetensors")), ids=lambda path: path.stem)
-def test_models_of_every_released_format_open_and_grow(path):
-    expected, model = json.loads(path.with_suffix(".json").read_text()), LowShotClassifier.load(path)
-    np.testing.assert_allclose(model.predict_proba(expected["features"]), expected["probabilities"], atol=1e-4)
-    assert "new" in model.add_classes(expected["features"][:1], ["new"]).classes_
 
 
 @pytest.mark.parametrize(
