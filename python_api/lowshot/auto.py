@@ -53,9 +53,9 @@ def _by_held_out_classes(base: ClassRows, seed: int, device: torch.device) -> De
     def accuracies(rehearsals: list[Rehearsal]) -> Tensor:
         return torch.cat([rehearsal.accuracies for rehearsal in rehearsals])
 
-    standard, tried, most = accuracies(best), 1, affordable_fits(best[0].fold.pool) // FOLDS
+    standard, tried, most = accuracies(best), 1, affordable_fits(best[0].fold.pool) // FOLDS - 1
     for line in _STEPS:
-        for step in line[: most - tried]:
+        for step in line[: max(0, most - tried)]:
             trial, tried = _rehearse(settings | step, base, seed, device), tried + 1
             gains = accuracies(trial) - accuracies(best)
             if _standard_errors(gains.mean(1)) < 1.5 or gains.mean(0).min() < -0.001:
@@ -67,6 +67,13 @@ def _by_held_out_classes(base: ClassRows, seed: int, device: torch.device) -> De
         reason += f", and none of {tried - 1} other settings was clearly better"
     else:
         reason += f", against {usual_one:.1f}% and {usual_five:.1f}% with the standard settings"
+    if settings["cosine"]:
+        trial = _rehearse(settings | {"sharpened": True}, base, seed, device)
+        after, before = (sum(map(Rehearsal.accuracy_among_all, folds)) for folds in (trial, best))
+        gain = 100 * (after - before) / FOLDS
+        if gain > 0.1:
+            settings, best = settings | {"sharpened": True}, trial
+            reason += f"; sharpening the base classes added {gain:.1f} points among all classes"
     return Decision(Choice(name, settings), reason, best)
 
 

@@ -82,6 +82,9 @@ class Rehearsal:
             for prototypes in self._novel_prototypes(shots, _CALIBRATION_DRAWS)
         ]
 
+    def accuracy_among_all(self) -> float:
+        return sum(contest.accuracy(1, 0) for contest in self.contests((1, 5))) / 2
+
 
 def calibrate(rehearsals: list[Rehearsal], calibration: Calibration) -> Calibration:
     """The line with the best probabilities can cost accuracy, so it is followed only as far as accuracy rises."""

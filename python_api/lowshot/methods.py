@@ -5,7 +5,8 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from lowshot.baselines.attentive import Attentive
-from lowshot.baselines.closed_form import CovariancePrior, Prototypes, SimpleShot
+from lowshot.baselines.closed_form import Prototypes, SimpleShot
+from lowshot.baselines.covariance_prior import CovariancePrior
 from lowshot.baselines.distribution_calibration import DistributionCalibration
 from lowshot.baselines.hallucination import Hallucination
 from lowshot.baselines.imagination import Imagination

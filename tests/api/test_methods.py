@@ -112,3 +112,10 @@ def test_calibration_fades_as_a_class_grows():
     memory = ClassMemory(None, counts, torch.arange(5) == 0, None, None)
     expected = [[2, 1, 1.6, 1.8, 2], [0, -2, -0.8, -0.4, 0]]
     np.testing.assert_allclose(Calibration(2, [1, 2], [0.5, 0.8], [-1, -0.4]).line(memory), expected, atol=1e-5)
+
+
+def test_sharpening_helps_base_classes_and_leaves_the_others_alone(classes):
+    (x, y), (queries, truth) = (classes([300] * 8 + [2] * 3, seed=seed, separation=0.4) for seed in (0, 1))
+    plain, sharp = (LowShotClassifier(f"covariance-prior:sharpened={on}").fit(x, y) for on in (False, True))
+    assert sharp.score(queries[truth < 8], truth[truth < 8]) > plain.score(queries[truth < 8], truth[truth < 8]) + 0.02
+    assert torch.equal(sharp._model.method.prototypes[8:], plain._model.method.prototypes[8:])

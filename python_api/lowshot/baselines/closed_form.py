@@ -1,6 +1,5 @@
 """Classifiers that need no training."""
 
-from lowshot.data.spaces import WhitenedSpace
 from lowshot.method import Method
 
 
@@ -16,22 +15,3 @@ class SimpleShot(Method):
 
     def __init__(self, dimensions: int) -> None:
         super().__init__(dimensions, cosine=True)
-
-
-class CovariancePrior(Method):
-    """Whitens by the base classes' covariance, shrinks each mean towards theirs, and compares by cosine."""
-
-    least_base_classes = 2
-
-    def __init__(
-        self,
-        dimensions: int,
-        ridge: float = 1.0,
-        mix: float = 0.25,
-        floor: float = 0.1,
-        power: float = 1.0,
-        unit_length: bool = False,
-        cosine: bool = True,
-    ) -> None:
-        super().__init__(dimensions, WhitenedSpace(ridge, mix, floor), cosine)
-        self.power, self.unit_length = power, unit_length
