@@ -42,7 +42,7 @@ def training(network, recipe, **changes):
 
     def inputs(setting):
         folder = picture_folder(20, 30, (32, 32), "png")
-        chosen = dataclasses.replace(RECIPES[recipe], ways=5, shots=5, queries=15, **changes)
+        chosen = dataclasses.replace(RECIPES[recipe], head="prototypes", ways=5, shots=5, queries=15, **changes)
         sampler = Sampler(ImageStore(open_images(folder.name), Preprocessing(32), 0), chosen, 0)
         trainer = Trainer(
             Learner(NETWORKS[network](), chosen, 20, 0), sampler, Process(torch.device(setting.device)), 0

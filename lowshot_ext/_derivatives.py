@@ -27,6 +27,12 @@ class _Refuse(torch.autograd.Function):
         raise RuntimeError("lowshot's covariance distances and ky_fan_norm have no second derivative")
 
 
+def is_differentiated(first: Tensor, second: Tensor) -> bool:
+    """Whether autograd, in either mode, must see an op on these."""
+    tracked = torch.is_grad_enabled() and (first.requires_grad or second.requires_grad)
+    return tracked or torch.autograd.forward_ad._current_level >= 0
+
+
 def refuse_second_derivative(gradient: Tensor, *sources: Tensor) -> Tensor:
     """For use in a backward pass, where grad mode is on only under `create_graph=True`."""
     return _Refuse.apply(gradient, *sources) if torch.is_grad_enabled() else gradient

@@ -32,11 +32,11 @@ bool run(bool is_double, ShapeTuple sizes, Address queries, Address prototypes, 
   });
 }
 
-void means(bool is_double, Address in, Address labels, Index episodes, Index rows, Index classes, Index dimensions, Address out,
+bool means(bool is_double, Address in, Address labels, Index episodes, Index rows, Index classes, Index dimensions, Address out,
            bool backward, int threads) {
-  with_real(is_double, [&](auto real) {
+  return with_real(is_double, [&](auto real) {
     const Means<decltype(real)> problem{in, labels, episodes, rows, classes, dimensions, out};
-    LOWSHOT_DISPATCH(class_means(problem, backward, threads));
+    return LOWSHOT_DISPATCH(class_means(problem, backward, threads));
   });
 }
 

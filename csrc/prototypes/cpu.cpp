@@ -1,3 +1,5 @@
+#include <atomic>
+#include <memory>
 #include <vector>
 
 #include "prototypes/sweep.h"
@@ -23,7 +25,7 @@ struct Plan {
   Plan(Arena& arena, const Shape& shape, Index k, bool gradients) {
     const Index cells = shape.classes * shape.dimensions;
     threads = threads_for(0.25 * shape.episodes * shape.queries * (cells + 64 * shape.classes), shape.threads);
-    const bool whole_episodes = shape.episodes >= 4 * threads || shape.episodes % threads == 0;
+    const bool whole_episodes = shape.episodes >= 4 * threads || shape.episodes % threads == 0 || (shape.episodes >= threads && shape.queries < 64);
     const Index affordable = gradients ? 2 + (Index(1) << 26) / cells : threads;
     parts = whole_episodes ? 1 : int(lesser<Index>(lesser<Index>(threads, affordable), ceil_div(shape.queries, 8)));
     threads = parts > 1 ? parts : int(lesser<Index>(threads, shape.episodes));
@@ -66,52 +68,67 @@ void prototypes_run(const Problem<T>& problem, char* workspace) {
   });
 }
 
-// A task is a band of columns of one episode, summed in float64 and in row order.
+// Forward, a task is a band of columns of one episode, summed in float64 and in row order. Backward, it is a run of rows.
+// Returns whether every label was in range.
 template <class T>
-void class_means(const Means<T>& problem, bool backward, int threads) {
+bool class_means(const Means<T>& problem, bool backward, int threads) {
   const Index rows = problem.rows, classes = problem.classes, dimensions = problem.dimensions;
   threads = threads_for(2.0 * problem.episodes * (rows + classes) * dimensions, threads);
-  const Index band = round_up(ceil_div(dimensions, problem.episodes >= 2 * threads ? 1 : threads), 16), bands = ceil_div(dimensions, band);
+  const Index band = round_up(ceil_div(dimensions, problem.episodes >= 4 * threads || problem.episodes % threads == 0 ? 1 : threads), 16), bands = ceil_div(dimensions, band);
   const Index share = padded_stride<double>(classes * (1 + (backward ? 0 : band)));
-  std::vector<double> scratch(threads * share);
+  const std::unique_ptr<double[]> scratch(new double[threads * share]);
+  std::vector<Index> all_counts(threads * padded_stride<double>(classes));
+  std::atomic<bool> all_valid{true};
 
   parallel_for(problem.episodes * bands, threads, [&](Index task, int worker) {
     const Index episode = task / bands, first = task % bands * band, width = lesser(band, dimensions - first);
     const Index* labels = problem.labels + episode * rows;
     const Index rows_at = episode * rows * dimensions + first, means_at = episode * classes * dimensions + first;
-    double *counts = scratch.data() + worker * share, *sums = counts + classes;
-    std::fill_n(counts, share, 0.0);
-    bool valid = true;
-    for (Index i = 0; i < rows && (valid = 0 <= labels[i] && labels[i] < classes); ++i) counts[labels[i]] += 1;
+    Index* counts = all_counts.data() + worker * padded_stride<double>(classes);
+    double *shares = scratch.get() + worker * share, *sums = shares + classes;
+    std::fill_n(counts, classes, 0);
+    for (Index i = 0, limit = classes, end = rows; i < end; ++i) {
+      if (labels[i] < 0 || labels[i] >= limit) {
+        for (Index r = 0; r < (backward ? rows : classes); ++r) std::fill_n(problem.out + (backward ? rows_at : means_at) + r * dimensions, width, T(NAN));
+        all_valid = false;
+        return;
+      }
+      ++counts[labels[i]];
+    }
+    for (Index c = 0; c < classes; ++c) shares[c] = counts[c] ? 1.0 / counts[c] : 0;
 
-    if (!valid) {
-      for (Index i = 0; i < (backward ? rows : classes); ++i) std::fill_n(problem.out + (backward ? rows_at : means_at) + i * dimensions, width, T(NAN));
-    } else if (backward) {
-      for (Index i = 0; i < rows; ++i) {
-        const T *from = problem.in + means_at + labels[i] * dimensions, scale = T(1 / counts[labels[i]]);
-        T* to = problem.out + rows_at + i * dimensions;
-        for_vectors<T>(width, [&](Index j, int count) { store(to + j, load(from + j, count) * scale, count); });
+    if (backward) {
+      const Index size = dimensions, end = rows * (task % bands + 1) / bands;
+      const T* in = problem.in + episode * classes * size;
+      T* out = problem.out + episode * rows * size;
+      for (Index i = rows * (task % bands) / bands; i < end; ++i) {
+        const T *from = in + labels[i] * size, scale = T(shares[labels[i]]);
+        for_vectors<T>(size, [&](Index j, int count) { store(out + i * size + j, load(from + j, count) * scale, count); });
       }
-    } else {
-      for (Index i = 0; i < rows; ++i) {
-        const T* from = problem.in + rows_at + i * dimensions;
-        double* to = sums + labels[i] * band;
-        LOWSHOT_LANES
-        for (Index j = 0; j < width; ++j) to[j] += from[j];
-      }
-      for (Index c = 0; c < classes; ++c) {
-        const double scale = 1 / greater(counts[c], 1.0);
-        for (Index j = 0; j < width; ++j) problem.out[means_at + c * dimensions + j] = T(sums[c * band + j] * scale);
-      }
+      return;
+    }
+    for (Index c = 0; c < classes; ++c) std::fill_n(sums + c * band, counts[c] ? width : 0, 0.0);
+    for (Index i = 0; i < rows; ++i) {
+      const T* from = problem.in + rows_at + i * dimensions;
+      double* to = sums + labels[i] * band;
+      LOWSHOT_LANES
+      for (Index j = 0; j < width; ++j) to[j] += from[j];
+    }
+    for (Index c = 0; c < classes; ++c) {
+      T* to = problem.out + means_at + c * dimensions;
+      const double *from = sums + c * band, scale = shares[c];
+      if (counts[c] == 0) std::fill_n(to, width, T(0));
+      else for (Index j = 0; j < width; ++j) to[j] = T(from[j] * scale);
     }
   });
+  return all_valid;
 }
 
 template Index prototypes_workspace<float>(const Shape&, Index, bool);
 template Index prototypes_workspace<double>(const Shape&, Index, bool);
 template void prototypes_run(const Problem<float>&, char*);
 template void prototypes_run(const Problem<double>&, char*);
-template void class_means(const Means<float>&, bool, int);
-template void class_means(const Means<double>&, bool, int);
+template bool class_means(const Means<float>&, bool, int);
+template bool class_means(const Means<double>&, bool, int);
 
 }  // namespace lowshot::LOWSHOT_ISA

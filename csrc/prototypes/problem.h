@@ -56,5 +56,5 @@ LOWSHOT_DECLARE_PER_ISA(
     // 0 when the stack will do.
     template <class T> Index prototypes_workspace(const prototypes::Shape& shape, Index k, bool gradients);
     template <class T> void prototypes_run(const prototypes::Problem<T>& problem, char* workspace);
-    template <class T> void class_means(const prototypes::Means<T>& problem, bool backward, int threads))
+    template <class T> bool class_means(const prototypes::Means<T>& problem, bool backward, int threads))
 }  // namespace lowshot

@@ -27,11 +27,10 @@ def labelled_rows(x: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, 
         raise ValueError(f"labels must have shape [..., {x.shape[-2]}] to match x, got {tuple(labels.shape)}")
     if x.shape[-1] == 0:
         raise ValueError("x must have at least one dimension per row")
-    check.check_range("labels", labels, num_classes)
     batch = check.broadcast("x", x.shape[:-2], "labels", labels.shape[:-1])
     return (
         _expanded(check.as_dtype(x, check.working_dtype(x)), batch, 2),
-        _expanded(labels.long(), batch, 1),
+        _expanded(check.as_dtype(labels, torch.int64), batch, 1).contiguous(),
         num_classes,
     )
 
@@ -55,15 +54,30 @@ def realign(queries: Tensor, prototypes: Tensor, batch: tuple[int, ...]) -> tupl
     return _expanded(queries, batch, 2), prototypes if shared else _expanded(prototypes, batch, 2)
 
 
+def _need_nothing(queries: Tensor, prototypes: Tensor) -> bool:
+    """The usual case in few steps, since for one small episode the checks cost more than the arithmetic."""
+    if type(queries) is not Tensor or type(prototypes) is not Tensor or not (queries.is_cpu and prototypes.is_cpu):
+        return False
+    if not (
+        queries.dtype == prototypes.dtype == torch.float32 and queries.layout == prototypes.layout == torch.strided
+    ):
+        return False
+    ours, theirs = [*queries.shape], [*prototypes.shape]
+    return len(ours) == len(theirs) > 1 and 0 not in theirs and ours[:-2] == theirs[:-2] and ours[-1] == theirs[-1]
+
+
 def episodes(queries: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
+    if _need_nothing(queries, prototypes):
+        return queries, prototypes
     return realign(queries, prototypes, _check_pair(queries, prototypes))
 
 
 def episodes_and_k(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor, int]:
     queries, prototypes = episodes(queries, prototypes)
-    if check.positive_int("k", k) > prototypes.shape[-2]:
+    k = check.positive_int("k", k)
+    if k > prototypes.shape[-2]:
         raise ValueError(f"k must be at most the number of prototypes, {prototypes.shape[-2]}, got {k}")
-    return queries, prototypes, check.positive_int("k", k)
+    return queries, prototypes, k
 
 
 def episodes_and_target(

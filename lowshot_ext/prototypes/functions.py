@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lowshot_ext._backends import require_kernel
 from lowshot_ext._derivatives import differentiable_gradients, scaled, shaped_like
+from lowshot_ext._validation import as_dtype
 from lowshot_ext.prototypes import episodes, native, torch_backend
 from lowshot_ext.prototypes.episodes import Scale
 
@@ -63,7 +64,8 @@ class ClassPrototypesFunction(torch.autograd.Function):
             )
         else:
             gradient = ctx.kernels.means_backward(upstream[0], labels)
-        return gradient.sum_to_size(ctx.shape).to(ctx.dtype), None, None, None
+        gradient = gradient if gradient.shape == ctx.shape else gradient.sum_to_size(ctx.shape)
+        return as_dtype(gradient, ctx.dtype), None, None, None
 
 
 def _scores_forward(
@@ -71,6 +73,7 @@ def _scores_forward(
 ) -> Tensor:
     aligned = episodes.episodes(queries, prototypes)
     ctx.kernels, ctx.normalise = _kernels(op, backend, queries), op == "prototype_log_softmax"
+    ctx.were_aligned = aligned[0] is queries and aligned[1] is prototypes
     keep = will_backward and any(ctx.needs_input_grad)
     out, distances = ctx.kernels.scores(*aligned, *episodes.split_scale(scale, aligned[0]), ctx.normalise, keep)
     _save(ctx, queries, prototypes, scale, distances)
@@ -87,7 +90,9 @@ class _ScoresFunction(torch.autograd.Function):
                 return torch_backend.scores(*episodes.episodes(queries, prototypes), scale, ctx.normalise)
 
             return *differentiable_gradients(reference, upstream[0], queries, prototypes, scale), None, None
-        aligned = episodes.realign(queries, prototypes, distances.shape[:-2])
+        aligned = (
+            (queries, prototypes) if ctx.were_aligned else episodes.realign(queries, prototypes, distances.shape[:-2])
+        )
         scales = episodes.split_scale(scale, aligned[0])
         gradients = ctx.kernels.scores_backward(*aligned, *scales, ctx.normalise, distances, upstream[0])
         return *_for_inputs(gradients, queries, prototypes, scale), None, None

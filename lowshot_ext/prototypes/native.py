@@ -15,9 +15,12 @@ Gradients = tuple[Tensor, Tensor, Tensor]
 
 
 def _class_means(source: Tensor, labels: Tensor, classes: int, out: Tensor, backward: bool) -> Tensor:
-    sizes = math.prod(labels.shape[:-1]), labels.shape[-1], classes, out.shape[-1]
-    is_double = out.dtype == torch.float64
-    C.class_means(is_double, dense(source), dense(labels), *sizes, large(out), backward, torch.get_num_threads())
+    *batch, rows = labels.shape
+    sizes, threads = (math.prod(batch), rows, classes, out.shape[-1]), torch.get_num_threads()
+    if not C.class_means(
+        out.dtype == torch.float64, dense(source), dense(labels), *sizes, large(out), backward, threads
+    ):
+        check_range("labels", labels, classes)
     return out
 
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from lowshot_ext._backends import Backend, choose_backend
+from lowshot_ext._derivatives import is_differentiated
 from lowshot_ext._kernel import distinct
-from lowshot_ext.prototypes import episodes, functions, torch_backend
+from lowshot_ext.prototypes import episodes, functions, native, torch_backend
 from lowshot_ext.prototypes.episodes import Scale
 
 
@@ -102,4 +103,8 @@ def prototype_topk(queries: Tensor, prototypes: Tensor, k: int, *, backend: Back
     chosen = choose_backend("prototype_topk", backend, queries, prototypes)
     if chosen == "torch":
         return torch_backend.topk(*episodes.episodes_and_k(queries, prototypes, k))
+    if backend == "auto" and queries.is_cpu and not is_differentiated(queries, prototypes):
+        return native.topk(
+            *episodes.episodes_and_k(queries, prototypes, k)
+        )  # a Function costs more than a small search
     return functions.PrototypeTopkFunction.apply(queries, distinct(prototypes, queries), k, chosen)

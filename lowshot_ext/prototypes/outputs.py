@@ -21,13 +21,14 @@ def scores(
     queries: Tensor, prototypes: Tensor, _scale: Any, _number: Any, _normalise: Any, keep: bool
 ) -> tuple[Tensor, Tensor]:
     """The scores, and the distances if they are to be kept for backward."""
-    shape = (*queries.shape[:-1], prototypes.shape[-2])
-    return queries.new_empty(shape), queries.new_empty(shape if keep else 0)
+    out = queries.new_empty(*queries.shape[:-1], prototypes.shape[-2])
+    return out, torch.empty_like(out) if keep else queries.new_empty(0)
 
 
 def topk(queries: Tensor, _prototypes: Any, k: int) -> tuple[Tensor, Tensor]:
-    shape = (*queries.shape[:-1], k)
-    return queries.new_empty(shape), queries.new_empty(shape, dtype=torch.int64)
+    *rows, _ = queries.shape
+    distances = queries.new_empty(*rows, k)
+    return distances, torch.empty_like(distances, dtype=torch.int64)
 
 
 def gradients(
@@ -36,7 +37,7 @@ def gradients(
     """For the queries, the prototypes, and a scale tensor as a term per query."""
     shape = queries.shape
     by_scale = queries.new_empty(0 if scale is None else shape[:-1])
-    return queries.new_empty(shape), prototypes.new_empty(prototypes.shape), by_scale
+    return queries.new_empty(*shape), prototypes.new_empty(*prototypes.shape), by_scale
 
 
 def topk_gradients(queries: Tensor, prototypes: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:

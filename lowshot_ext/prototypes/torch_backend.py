@@ -12,6 +12,7 @@ _TOPK_CELLS = 1 << 22
 
 
 def means(x: Tensor, labels: Tensor, classes: int) -> Tensor:
+    check_range("labels", labels, classes)
     safe = labels.clamp(0, classes - 1)
     zeros = x.new_zeros(*x.shape[:-2], classes, x.shape[-1], dtype=torch.float64)
     sums = zeros.scatter_add(-2, safe[..., None].expand(x.shape), x.double())

@@ -33,6 +33,7 @@ def _class_means(by_row: Tensor, by_class: Tensor, labels: Tensor, backward: boo
 
 @kernel(outputs.means)
 def means(x: Tensor, labels: Tensor, classes: int) -> Tensor:
+    check_range("labels", labels, classes)
     out = outputs.means(x, labels, classes)
     _class_means(dense(x), out, labels, backward=False)
     return out

@@ -33,7 +33,7 @@ def train(pictures):
     images, labels = pictures([10] * 11, noise=120)
 
     def call(source=images, **options):
-        options = {"labels": labels, "steps": 4, "ways": 4, "shots": 2, "queries": 2} | options
+        options = {"labels": labels, "head": "prototypes", "steps": 4, "ways": 4, "shots": 2, "queries": 2} | options
         return train_backbone(source, range(8), range(8, 11), **options)
 
     return call
@@ -65,7 +65,9 @@ def test_r2d2_is_ridge_regression():
     np.testing.assert_allclose(ridge_logits(queries, support, targets), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("options", [EVERYTHING, {"recipe": "paper", "learning_rate": 0.01}], ids=["adamw", "sgd"])
+@pytest.mark.parametrize(
+    "options", [EVERYTHING, {"recipe": "paper", "head": "r2d2", "learning_rate": 0.01}], ids=["adamw", "sgd"]
+)
 def test_a_resumed_run_equals_an_unbroken_one(train, options, tmp_path):
     state = torch.get_rng_state()
     unbroken, step = train(**options), Trainer.step

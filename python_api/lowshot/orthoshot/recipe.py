@@ -41,7 +41,10 @@ class Recipe:
 _CROP_AND_FLIP = ("crop", "flip")
 RECIPES = {
     "plain": Recipe(),
-    "photos": Recipe(support=_CROP_AND_FLIP, query=_CROP_AND_FLIP, penalty=0.1),
+    # In a short run, plain classification learns more from each image than episodes do.
+    "photos": Recipe(
+        head="linear", ways=32, shots=2, queries=2, support=_CROP_AND_FLIP, query=_CROP_AND_FLIP, penalty=0.1
+    ),
     # A mirrored character is another character, and a turned one is a good new class.
     "characters": Recipe(
         ways=40, shots=1, queries=2, support=("crop",), query=("crop",), task=("rotate",), task_chance=0.75
