@@ -106,6 +106,8 @@ def measure(benchmark, request, case, way):
     request.config.stash[MEASURED].setdefault(case, row)[kind][way] = found
     if kind == "floors" or result is None:
         return lambda tolerance: None
+    # A hand-written gradient is returned with its value, or torch.compile would leave it out.
+    result = result[0] if isinstance(result, tuple) else result
     first[:] = first or [result.detach()]
     return lambda tolerance: torch.testing.assert_close(
         result.detach(), first[0], rtol=tolerance, atol=tolerance * first[0].abs().max().item()

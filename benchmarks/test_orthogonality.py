@@ -19,7 +19,7 @@ def layer(filters, channels, size, stride=1, groups=1, suite="main", **options):
     square = size == 3 and stride == groups == 1 and filters <= channels
     others = {name: lambda w, *_, form=form: form(w, stride, groups) for name, form in FORMS.items()}
     if square:
-        others["Toom-Cook in torch"] = Plain(lambda w, *extras: baselines.penalty_toom_cook(w.detach(), *extras[:2])[0])
+        others["Toom-Cook in torch"] = Plain(lambda w, *extras: baselines.penalty_toom_cook(w.detach(), *extras[:2]))
     if suite == "main":
         others["38 bare GEMMs"] = Plain(lambda *inputs: torch.bmm(*inputs[3:5], out=inputs[5]), floor=True)
 

@@ -14,6 +14,7 @@ template <class T, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_tile(Index depth, const T* a_column, const View<T>& a, const T* b, Index b_stride,
                                              T* corner, const Output<T>& out, int last_count) {
   Vec<T> sums[Rows][Vectors] = {};
+#pragma GCC unroll 4
   for (Index k = 0; k < depth; ++k, a_column += a.column_stride, b += b_stride) {
     Vec<T> b_row[Vectors];
     LOWSHOT_UNROLL
@@ -43,8 +44,11 @@ __attribute__((noinline)) void multiply_tile(Index depth, const T* a_column, con
 template <class T>
 void pack_panel(Index depth, int columns, View<T> b, T* panel) {
   if (b.column_stride == 1) {
-    for (Index k = 0; k < depth; ++k)
+    for (Index k = 0; k < depth; ++k) {
+      // The next panel's part of this row. Hardware prefetchers do not follow such long strides.
+      __builtin_prefetch(&b(k, 0) + kPanel<T>, 0, 2);
       for_vectors<T>(columns, [&](Index j, int count) { store(panel + k * kPanel<T> + j, load(&b(k, j), count)); });
+    }
     return;
   }
   if (columns % kWidth<T>)
@@ -56,6 +60,15 @@ void pack_panel(Index depth, int columns, View<T> b, T* panel) {
 
 template <class T>
 void transpose(Index rows, Index columns, const T* from, Index from_stride, T* to, Index to_stride) {
+  // One row or column past whole vectors, as for the nine taps of a 3 x 3 kernel, is cheaper to move a value at a time.
+  if (rows % kWidth<T> == 1) {
+    --rows;
+    for (Index j = 0; j < columns; ++j) to[j * to_stride + rows] = from[rows * from_stride + j];
+  }
+  if (columns % kWidth<T> == 1) {
+    --columns;
+    for (Index i = 0; i < rows; ++i) to[columns * to_stride + i] = from[i * from_stride + columns];
+  }
   for_vectors<T>(rows, [&](Index i, int row_count) __attribute__((always_inline)) {
     for_vectors<T>(columns, [&](Index j, int column_count) __attribute__((always_inline)) {
       Vec<T> square[kWidth<T>];

@@ -165,9 +165,12 @@ class ByProducts {
   // A point's gradient needs only its partner's values, so it replaces them, a slab at a time.
   void multiply_backward(const T* values, T* pointwise_gradient) const {
     const bool by_columns = layer.by_columns();
-    const Index slab = by_columns ? work.kRowSlab : work.kSlab, run = whole_points() ? layer.depth() : slab, runs = ceil_div(layer.depth(), run);
-    parallel_for(work.points * runs, threads, [&](Index task, int worker) {
-      const Index slot = task / runs, begin = task % runs * run;
+    const Index slab = by_columns ? work.kRowSlab : work.kSlab, slabs = ceil_div(layer.depth(), slab);
+    // The points that do not go round the threads evenly are shared out by slabs.
+    const Index whole = whole_points() ? work.points / threads * threads : 0;
+    parallel_for(whole + (work.points - whole) * slabs, threads, [&](Index task, int worker) {
+      const Index slot = task < whole ? task : whole + (task - whole) / slabs;
+      const Index begin = task < whole ? 0 : (task - whole) % slabs * slab, run = task < whole ? layer.depth() : slab;
       const View<T> residual{product(by_columns ? slot : transforms.partner[slot]), work.product_row};
       prefetch(values + slot * work.value_stride, layer.filters * columns);
       prefetch(residual.data, side * work.product_row);

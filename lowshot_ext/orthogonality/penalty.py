@@ -38,11 +38,14 @@ def _kernels(backend: str, weight: Tensor) -> Any:
 class OrthogonalityPenaltyFunction(torch.autograd.Function):
     """Squared penalties [L] on a kernel: `apply([(stride, dilation, groups), ...], backend, will_backward, *weights)`.
 
+    For one weight, the settings may be given without a list, and the result is then a scalar.
     If `will_backward`, forward forms the gradients too, from products that would be large to keep.
     """
 
     @staticmethod
-    def forward(ctx: Any, settings: Sequence[Settings], backend: str, will_backward: bool, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, settings: Any, backend: str, will_backward: bool, *weights: Tensor) -> Tensor:
+        is_alone = isinstance(settings, tuple) and not isinstance(settings[-1], tuple)
+        settings = [settings] if is_alone else settings
         ctx.layouts = _geometries(weights, settings)
         run = _kernels(backend, weights[0]).penalties
         dtype = working_dtype(*weights)
@@ -50,14 +53,16 @@ class OrthogonalityPenaltyFunction(torch.autograd.Function):
         with_gradients = will_backward and any(ctx.needs_input_grad)
         values, *gradients = run([as_dtype(weight, dtype) for weight in weights], flat, with_gradients)
         ctx.save_for_backward(*weights, *gradients)
-        return values
+        return values.sum() if is_alone else values
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         saved, count = ctx.saved_tensors, len(ctx.layouts)
         weights, formed = saved[:count], saved[count:]
         if torch.is_grad_enabled():
-            gradients = differentiable_gradients(lambda *ws: _in_torch(ws, ctx.layouts), upstream[0], *weights)
+            gradients = differentiable_gradients(
+                lambda *ws: _in_torch(ws, ctx.layouts), upstream[0].reshape(-1), *weights
+            )
         else:
             gradients = tuple(as_dtype(g, w.dtype) for g, w in zip(scaled(formed, upstream[0]), weights, strict=True))
         return None, None, None, *gradients
@@ -104,4 +109,6 @@ def orthogonality_penalty(
     Returns:
         A scalar.
     """
+    if squared and (chosen := choose_backend("orthogonality_penalty", backend, weight)) != "torch":
+        return OrthogonalityPenaltyFunction.apply((stride, dilation, groups), chosen, torch.is_grad_enabled(), weight)
     return penalties((weight,), ((stride, dilation, groups),), squared, backend).sum()
