@@ -182,6 +182,7 @@ def test_every_layout_gives_the_same_images(photos):
     ]
     Path("saved.csv").write_text("\r\n".join(lines), "utf-8-sig")
     Path("bare.tsv").write_text("".join(f"{file}\t{file.parent.name}\n" for file in files), "utf-8")
+    Path("spaced.txt").write_text(Path("bare.tsv").read_text("utf-8").replace("\t", " "), "utf-8")
     numbers = [NAMES.index(label) for label in labels]
     Path("a.json").write_text(
         json.dumps({"image_names": list(map(str, files)), "image_labels": numbers, "label_names": NAMES})
@@ -203,6 +204,7 @@ def test_every_layout_gives_the_same_images(photos):
         "flat/train.csv",
         "saved.csv",
         "bare.tsv",
+        "spaced.txt",
         "a.json",
         "a.npz",
         "floats.npz",

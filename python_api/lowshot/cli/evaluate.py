@@ -121,11 +121,12 @@ def evaluate(
         choices, samplings = with_ablation(choices) if ablation else (choices, {})
     imagenet = (imagenet_splits, imagenet_part) if imagenet_splits else None
     read = partial(read_data, backbone=backbone_named(backbone), device=device, verbose=not quiet, need_labels=True)
-    rows, test = (
-        read(data, labels).reported().labelled,
-        read(test_data, None).reported().labelled if test_data else None,
+    rows, test = read(data, labels).reported(), read(test_data, None).reported() if test_data else None
+    if test and test.columns and rows.columns and test.columns != rows.columns:
+        raise InputError(f"{test_data}: its columns are not those of {data}, in the same order")
+    split = _split(
+        data, rows.labelled, test.labelled if test else None, base_classes, all_novel, imagenet, max(counts), seed
     )
-    split = _split(data, rows, test, base_classes, all_novel, imagenet, max(counts), seed)
     draws, run = n_way.Episodes(ways, queries, tasks) if ways else trials, Run(seed, not quiet, checkpoints)
     if isinstance(draws, n_way.Episodes):
         with about(data):

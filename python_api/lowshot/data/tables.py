@@ -36,7 +36,9 @@ def _numbers(cells: pd.DataFrame, names: list[str], decimal: str) -> np.ndarray:
         if numbers.isna().any():
             row, name = numbers.isna().idxmax(), repr(names[column]) if names else column
             cell = "nothing" if pd.isna(cells[column][row]) else repr(cells[column][row])
-            raise InputError(f"feature row {row} (from 0) holds {cell} in column {name}, not a number")
+            raise InputError(
+                f"feature row {row} (from 0) holds {cell} in column {name}, not a number; mend or remove it"
+            )
         cells[column] = numbers
     return cells.to_numpy(np.float32)
 
@@ -52,6 +54,8 @@ def read_csv(path: Path) -> tuple[Any, Any]:
     if layout.names and not width <= len(layout.names) <= width + 1:
         raise InputError(f"the header has {len(layout.names)} columns, but the first row has {width}")
     columns, label = _roles(layout.names, [bool(cell.strip()) and not is_number(cell) for cell in cells[:width]])
+    if not columns:
+        raise InputError("has neither columns of features nor a column of image files")
     check_size((1, len(columns)))
     features, labels, done = [], [], 0
     with open_text(path) as stream:

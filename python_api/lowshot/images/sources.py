@@ -129,9 +129,18 @@ def _listed(path: Path, names: list[str], labels: np.ndarray | None) -> ImageSet
     return ImageSet([folder / name for name in names], names, labels)
 
 
+def _image_rows(path: Path) -> tuple[str, list[list[str]]]:
+    """The separator, and those of the first rows that name an image. Names may hold spaces, so that is tried last."""
+    for separators in ("\t;,|", " "):
+        separator, records = sample_records(path, separators)
+        if rows := [cells for _, cells in records if any(map(is_image_name, cells))]:
+            break
+    return separator, rows
+
+
 def is_image_list(path: Path) -> bool:
     """Whether a table names image files. One that has fractions beside the names holds their features."""
-    rows = [cells for _, cells in sample_records(path, "\t;,|")[1] if any(map(is_image_name, cells))]
+    rows = _image_rows(path)[1]
     return bool(rows) and not any(re.fullmatch(r"-?\d*[.,]\d+(e.\d+)?", cell.strip()) for row in rows for cell in row)
 
 
@@ -139,7 +148,7 @@ def from_csv(path: Path) -> ImageSet:
     with open_text(path) as stream:
         rows = [
             [cell.strip() for cell in row]
-            for row in csv.reader(stream, delimiter=sample_records(path, "\t;,|")[0], skipinitialspace=True)
+            for row in csv.reader(stream, delimiter=_image_rows(path)[0], skipinitialspace=True)
         ]
     rows = [row for row in rows if any(row)]
     first = next(place for place, row in enumerate(rows) if any(map(is_image_name, row)))

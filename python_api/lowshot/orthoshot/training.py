@@ -33,7 +33,7 @@ from lowshot.progress import note
 
 _USUAL_MINUTES = {"cpu": 10.0, "cuda": 30.0}
 _MOST_PHOTO_SIZE, _CHARACTER_SIZE = {"cpu": 48, "cuda": 84}, 28
-_VALIDATION_IMAGES, _SECONDS_TO_FINISH = 2400, 8.0
+_VALIDATION_IMAGES, _SECONDS_TO_START_AND_FINISH = 2400, 20.0
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,8 @@ def train_backbone(
             store.counts.tolist(),
         ]
         identity = checksum(json.dumps([*facts, store.fingerprint.hex(), held.fingerprint.hex()]), {})
-        seconds = max(60 * minutes - (time.monotonic() - started) - _SECONDS_TO_FINISH, 6 * minutes)
+        spent = time.monotonic() - started + min(_SECONDS_TO_START_AND_FINISH, 12 * minutes)
+        seconds = max(60 * minutes - spent, 6 * minutes)
         with torch.enable_grad():
             trainer.train(Budget(steps or math.inf, seconds), validate, checkpoint, identity, verbose)
     best, last = (Backbone.of(name, preprocessing, weights) for weights in (trainer.best_weights, network.state_dict()))
