@@ -158,9 +158,8 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
     def predict(self, X: Any) -> np.ndarray:
         def best(rows: Tensor) -> list[Tensor]:
             scores = self._model.ranking(rows)[:, self._columns]
-            return [
-                torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
-            ]  # numpy's is quicker
+            # numpy's argmax is several times quicker than torch's.
+            return [torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)]
 
         (places,) = self._map(X, best)
         return self.classes_[places]

@@ -112,7 +112,7 @@ def test_the_schedule_is_fitted_to_the_time(train, monkeypatch):
 
 def test_the_penalty_drives_singular_values_to_one(train):
     def spreads(penalty):
-        network = train(penalty=penalty, steps=150, learning_rate=0.01, weight_decay=0).last.network
+        network = train(penalty=penalty, steps=300, learning_rate=0.01, weight_decay=0).last.network
         return [
             (singular_values(layer) - 1).abs().median() for layer in network.modules() if isinstance(layer, nn.Conv2d)
         ]

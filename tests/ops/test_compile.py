@@ -64,7 +64,7 @@ def test_a_bad_index_in_a_compiled_graph_gives_nan_for_its_item(backend):
     def run(x, labels, pairs):
         return (
             lowshot_ext.prototype_cross_entropy(x, x[:, :3], labels, reduction="none", backend="torch"),
-            lowshot_ext.class_prototypes(x, labels, 3, backend=backend),
+            lowshot_ext.class_prototypes(x, labels, 3, backend="torch"),
             lowshot_ext.covariance_distance_to(oracles.covariance(x), x, pairs=pairs, backend=backend),
         )
 
@@ -73,6 +73,14 @@ def test_a_bad_index_in_a_compiled_graph_gives_nan_for_its_item(backend):
     assert losses.isnan().tolist() == [[False] * 4, [False, True, True, False]]
     assert means.isnan().all((1, 2)).tolist() == [False, True]
     assert distances.isnan().tolist() == [False, True, True]
+
+
+def test_a_cpu_kernel_names_a_bad_label_even_in_a_compiled_graph():
+    compiled = torch.compile(
+        lambda x, labels: lowshot_ext.class_prototypes(x, labels, 3), fullgraph=True, backend="aot_eager"
+    )
+    with pytest.raises(IndexError, match="labels must lie"):
+        compiled(torch.randn(2, 5), torch.tensor([0, 10**9]))
 
 
 class KernelCalls(TorchDispatchMode):

@@ -56,7 +56,7 @@ class ImageSet:
         loose = np.flatnonzero(self.labels.astype(str) == "")
         if not len(loose):
             return self
-        note = f"Left out, for lack of a class: {listing([self.items[i] for i in loose])}"
+        note = f"Left out, for lack of a class: {listing([self.items[i] for i in loose.tolist()])}"
         return replace(self.at(np.setdiff1d(np.arange(len(self)), loose)), notes=[*self.notes, note])
 
 
