@@ -11,7 +11,7 @@ from lowshot.data.classes import ClassRows
 from lowshot.data.spaces import PlainSpace
 from lowshot_ext import prototype_logits
 
-_MOST_ROWS_PER_CLASS = 1000
+_MOST_ROWS_PER_CLASS, _MOST_ROWS = 1000, 200_000
 
 
 def neighbour_weights(novel: Tensor, base: Tensor, recipe: Recipe, excluded: Tensor | None = None) -> Tensor:
@@ -54,7 +54,7 @@ class EpisodeSampler:
     def __init__(self, base: ClassRows, space: PlainSpace, recipe: Recipe, device: torch.device) -> None:
         self.recipe, self.space = recipe, space
         self.prototypes = space(base.means.to(device))
-        base = base.first(_MOST_ROWS_PER_CLASS)
+        base = base.first(max(50, min(_MOST_ROWS_PER_CLASS, _MOST_ROWS // len(base))))
         self.rows = base.mapped(space, device)
         self.counts, self.starts = base.counts.to(device), base.starts.to(device)
 
