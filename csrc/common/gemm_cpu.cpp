@@ -84,7 +84,7 @@ void transpose(Index rows, Index columns, const T* from, Index from_stride, T* t
 }
 
 template <class T>
-void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T> out) {
+void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T> out, Upcoming* upcoming) {
   if (depth == 0 && !out.accumulate)
     for (Index i = 0; i < rows; ++i) std::fill_n(out.data + i * out.stride, columns, T(0));
   alignas(64) T packed[kDepthBlock * kPanel<T>];
@@ -104,6 +104,7 @@ void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T
           panel = {packed, kPanel<T>};
         }
         for (Index i = first_row; i < end_row; i += kTileRows) {
+          if (upcoming) upcoming->fetch(1 + steps / 20);
           const int skip = out.symmetric ? int(greater<Index>(0, i - i % kSymmetricTile<T> - j)) : 0;
           with_constant<kTileRows>(int(lesser<Index>(kTileRows, end_row - i)), [&](auto tile_rows) {
             with_constant<kPanel<T> / kWidth<T>>(ceil_div(width - skip, kWidth<T>), [&](auto vectors) {
@@ -117,8 +118,8 @@ void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T
   }
 }
 
-template void gemm(Index, Index, Index, View<float>, View<float>, Output<float>);
-template void gemm(Index, Index, Index, View<double>, View<double>, Output<double>);
+template void gemm(Index, Index, Index, View<float>, View<float>, Output<float>, Upcoming*);
+template void gemm(Index, Index, Index, View<double>, View<double>, Output<double>, Upcoming*);
 template void transpose(Index, Index, const float*, Index, float*, Index);
 template void transpose(Index, Index, const double*, Index, double*, Index);
 

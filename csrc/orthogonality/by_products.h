@@ -99,9 +99,19 @@ class ByProducts {
     });
   }
 
-  // Register tiles read several rows at once, which hardware prefetchers do not follow into a slow L3.
-  static void prefetch(const T* from, Index size) {
-    for (Index j = 0; j < size && size * sizeof(T) <= 1 << 18; j += kSquare) __builtin_prefetch(from + j, 0, 2);
+  // Calls body(task, next, worker). Where the next task's matrices fit in the cache beside this one's, each
+  // thread takes a fixed series, so that it knows `next`. Otherwise `next` is past the end.
+  template <class Body>
+  void for_series(Index tasks, Body body) const {
+    if (!whole_points() || layer.filters * columns * sizeof(T) > 1 << 18)
+      return parallel_for(tasks, threads, [&](Index task, int worker) { body(task, tasks, worker); });
+    parallel_for(threads, threads, [&](Index series, int worker) {
+      for (Index task = series; task < tasks; task += threads) body(task, task + threads, worker);
+    });
+  }
+
+  static Upcoming upcoming(const T* first, Index first_size, const T* second, Index second_size) {
+    return {{reinterpret_cast<const char*>(first), reinterpret_cast<const char*>(second)}, {first_size * Index(sizeof(T)), second_size * Index(sizeof(T))}};
   }
 
   // With enough points to go round, each is one thread's task, so that its matrices enter one cache.
@@ -110,18 +120,21 @@ class ByProducts {
   // Only upper triangles: a product's lower one is its partner's upper one.
   void multiply(const T* values) const {
     const Index band = whole_points() ? side : round_up(ceil_div(side, 3 * threads), 48);
-    parallel_for(work.points * ceil_div(side, band), threads, [&](Index task, int) {
+    for_series(work.points * ceil_div(side, band), [&](Index task, Index next, int) {
       const Index p = task % work.points, partner = transforms.partner[p], first = task / work.points * band;
       if (partner < p) return;
+      const Index size = layer.filters * columns;
+      Upcoming ahead;
+      if (next < work.points && transforms.partner[next] >= next)
+        ahead = upcoming(values + next * work.value_stride, size, values + transforms.partner[next] * work.value_stride, size);
       auto multiply_points = [&](Index left, Index right) {
         auto factor = [&](Index point) {
           const View<T> matrix{values + point * work.value_stride, columns};
           return (layer.by_columns() ? matrix.transposed() : matrix).from(first, 0);
         };
         gemm<T>(lesser(band, side - first), side - first, layer.depth(), factor(left), factor(right).transposed(),
-                {product(left, first, first), work.product_row, 1, false, true});
+                {product(left, first, first), work.product_row, 1, false, true}, &ahead);
       };
-      for (const Index point : {p, partner}) prefetch(values + point * work.value_stride, layer.filters * columns);
       multiply_points(p, partner);
       if (partner != p) multiply_points(partner, p);
     });
@@ -168,19 +181,20 @@ class ByProducts {
     const Index slab = by_columns ? work.kRowSlab : work.kSlab, slabs = ceil_div(layer.depth(), slab);
     // The points that do not go round the threads evenly are shared out by slabs.
     const Index whole = whole_points() ? work.points / threads * threads : 0;
-    parallel_for(whole + (work.points - whole) * slabs, threads, [&](Index task, int worker) {
+    for_series(whole + (work.points - whole) * slabs, [&](Index task, Index next, int worker) {
       const Index slot = task < whole ? task : whole + (task - whole) / slabs;
       const Index begin = task < whole ? 0 : (task - whole) % slabs * slab, run = task < whole ? layer.depth() : slab;
       const View<T> residual{product(by_columns ? slot : transforms.partner[slot]), work.product_row};
-      prefetch(values + slot * work.value_stride, layer.filters * columns);
-      prefetch(residual.data, side * work.product_row);
+      Upcoming ahead;
+      if (next < whole)
+        ahead = upcoming(values + next * work.value_stride, layer.filters * columns, product(by_columns ? next : transforms.partner[next]), side * work.product_row);
       T* scratch = work.scratch + worker * work.scratch_size;
       for (Index first = begin; first < lesser(begin + run, layer.depth()); first += slab) {
         const Index size = lesser(slab, layer.depth() - first), at = slot * work.value_stride + (by_columns ? first * columns : first);
         const Index rows = by_columns ? size : side, width = by_columns ? side : size;
         const Output<T> out = pointwise_gradient ? Output<T>{pointwise_gradient + at, columns, 4} : Output<T>{scratch, width, 4};
         const View<T> value{values + at, columns};
-        gemm<T>(rows, width, side, by_columns ? value : residual, by_columns ? residual : value, out);
+        gemm<T>(rows, width, side, by_columns ? value : residual, by_columns ? residual : value, out, &ahead);
         for (Index r = 0; r < rows && !pointwise_gradient; ++r) copy(scratch + r * width, width, work.values + at + r * columns);
       }
     });

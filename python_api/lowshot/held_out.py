@@ -63,8 +63,10 @@ class Rehearsal:
         base, labels = self.fold.base_count, self.fold.queries.labels
         queries, novel = self._queries()[labels >= base], labels[labels >= base] - base
         hits = [
-            (prototype_topk(queries, prototypes, 1)[1][..., 0].cpu() == novel).double().mean(0)
-            for prototypes in self._novel_prototypes((1, 5), _DRAWS)
+            (torch.stack([prototype_topk(queries, drawn, 1)[1][:, 0] for drawn in draws]).cpu() == novel)
+            .double()
+            .mean(0)
+            for draws in self._novel_prototypes((1, 5), _DRAWS)
         ]
         hits.append((prototype_topk(queries, self.method.prototypes, 1)[1][:, 0].cpu() == novel + base).double())
         return torch.stack([novel.bincount(hit) / novel.bincount() for hit in hits], 1)

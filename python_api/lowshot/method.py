@@ -38,8 +38,8 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def signed_power(values: Tensor, power: float) -> Tensor:
-    """Tukey's transform, extended to negative values."""
-    return values if power == 1 else values.abs().pow_(power).copysign_(values)
+    """Tukey's transform, extended to negative values. torch's `pow` is several times slower."""
+    return values if power == 1 else values.abs().log_().mul_(power).exp_().copysign_(values)
 
 
 class Method(nn.Module):
