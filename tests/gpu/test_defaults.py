@@ -51,7 +51,9 @@ def test_a_cuda_build_without_a_driver_explains_itself():
 def test_gpu_check_rehearses_on_the_cpu(tmp_path):
     command = [sys.executable, ROOT / "benchmarks" / "gpu_check.py", "--rehearse", tmp_path]
     quick_build = {"CXXFLAGS": "-O0", "LOWSHOT_CUDA": "0"}
-    done = subprocess.run(command, env=os.environ | quick_build, capture_output=True, text=True, check=False)
+    # pytest-benchmark turns itself off if it takes itself for an xdist worker.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    done = subprocess.run(command, env=variables | quick_build, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     (found,) = [f for f in map(json.loads, map(Path.read_text, tmp_path.glob("*.json"))) if "checks" in f]
     assert {row["op"] for row in found["rows"]} >= set(_backends.OPS)
