@@ -36,27 +36,23 @@ def _standard_errors(gains: Tensor) -> float:
     return (gains.mean() * len(gains) ** 0.5 / gains.std().clamp(min=1e-12)).item()
 
 
-def _rehearse(settings: dict[str, Any], base: ClassRows, seed: int, device: torch.device) -> list[Rehearsal]:
-    """A covariance prior on each fold; nothing if the features are too wide."""
-    folds = make_folds(base, seed)
-    if affordable_fits(folds[0].pool) < FOLDS:
-        return []
-    return [Rehearsal(build_method("covariance-prior", base.dimensions, settings).to(device), fold) for fold in folds]
-
-
 def _by_held_out_classes(base: ClassRows, seed: int, device: torch.device) -> Decision:
-    name, settings = choose_method("covariance-prior")
-    best = _rehearse(settings, base, seed, device)
-    if not best:
+    (name, settings), folds = choose_method("covariance-prior"), make_folds(base, seed)
+    affordable = affordable_fits(folds[0].pool) // FOLDS
+    if not affordable:
         return Decision(Choice(name, settings), f"{base.dimensions} dimensions are too many to try other settings", [])
+
+    def rehearse(settings: dict[str, Any]) -> list[Rehearsal]:
+        return [Rehearsal(build_method(name, base.dimensions, settings).to(device), fold) for fold in folds]
 
     def accuracies(rehearsals: list[Rehearsal]) -> Tensor:
         return torch.cat([rehearsal.accuracies for rehearsal in rehearsals])
 
-    standard, tried, most = accuracies(best), 1, affordable_fits(best[0].fold.pool) // FOLDS - 1
+    best = rehearse(settings)
+    standard, tried, most = accuracies(best), 1, affordable - 1  # one trial is kept for sharpening
     for line in _STEPS:
         for step in line[: max(0, most - tried)]:
-            trial, tried = _rehearse(settings | step, base, seed, device), tried + 1
+            trial, tried = rehearse(settings | step), tried + 1
             gains = accuracies(trial) - accuracies(best)
             if _standard_errors(gains.mean(1)) < 1.5 or gains.mean(0).min() < -0.001:
                 break
@@ -68,8 +64,8 @@ def _by_held_out_classes(base: ClassRows, seed: int, device: torch.device) -> De
     else:
         reason += f", against {usual_one:.1f}% and {usual_five:.1f}% with the standard settings"
     if settings["cosine"]:
-        trial = _rehearse(settings | {"sharpened": True}, base, seed, device)
-        after, before = (sum(map(Rehearsal.accuracy_among_all, folds)) for folds in (trial, best))
+        trial = rehearse(settings | {"sharpened": True})
+        after, before = (sum(map(Rehearsal.accuracy_among_all, rehearsals)) for rehearsals in (trial, best))
         gain = 100 * (after - before) / FOLDS
         if gain > 0.1:
             settings, best = settings | {"sharpened": True}, trial

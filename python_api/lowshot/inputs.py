@@ -132,7 +132,7 @@ def _embedded(data: ImageSet, backbone: "Backbone", device: torch.device, verbos
     from lowshot.images.embedding import embed_images
 
     features, unreadable, computed = embed_images(data, backbone, device, verbose)
-    readable = np.setdiff1d(np.arange(len(data)), list(unreadable))
+    readable = data.places_except(unreadable)
     labels = None if data.labels is None else data.labels[readable]
     if labels is not None and len(lost := np.setdiff1d(np.asarray(data.labels), labels)):
         data = replace(data, notes=[*data.notes, f"Classes with no readable image: {listing(lost.tolist())}"])

@@ -10,7 +10,7 @@ from torch import Tensor
 from lowshot.calibration import Calibration
 from lowshot.data.atomic import PathLike
 from lowshot.data.classes import ClassMemory
-from lowshot.data.tensor_file import TensorFormat, under
+from lowshot.data.tensor_file import TensorFormat, assembling, under
 from lowshot.errors import InputError
 from lowshot.methods import METHODS, build_method
 from lowshot.model import Model
@@ -76,13 +76,9 @@ def read_model(path: PathLike) -> Saved:
         raise InputError(
             f"{path}: uses method {description.get('method')!r}, which this lowshot lacks; upgrade lowshot"
         )
-    try:
+    with assembling(path):
         model, labels = _model(description, tensors), np.array(description["labels"], dtype=description["label_type"])
         if model.logits(model.memory.means[:1]).shape != (1, len(labels)) or len(model.memory.counts) != len(labels):
             raise ValueError("class counts differ")
         backbone = _backbone(description["backbone"], tensors)
         return Saved(model, labels, dict(description["parameters"]), description["columns"], backbone)
-    except InputError:
-        raise
-    except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{path}: is damaged (its parts do not fit together)") from error

@@ -68,7 +68,7 @@ class Summary:
                 return None
             return base64.b64encode(jpeg.getvalue()).decode()
 
-        places = np.setdiff1d(np.arange(len(images)), list(self.data.unreadable))[rows]
+        places = images.places_except(self.data.unreadable)[rows]
         return [(str(images.items[place]), thumbnail(place)) for place in places]
 
     def write_report(self, path: PathLike, title: str) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from lowshot.cpaan.episodes import EpisodeSampler
 from lowshot.cpaan.objective import LOSS_NAMES, Objective
 from lowshot.data.atomic import PathLike, check_writable
-from lowshot.data.tensor_file import TensorFormat, checksum
+from lowshot.data.tensor_file import TensorFormat, check_same_run, checksum
 from lowshot.devices import GraphedStep
 from lowshot.errors import InputError
 from lowshot.method import Run
@@ -84,8 +84,7 @@ class Trainer:
         if not Path(path).exists():
             return 0
         description, saved = CHECKPOINT.read(path)
-        if description["identity"] != identity:
-            raise InputError(f"{path}: is a checkpoint for other data, settings or seed; delete it or name another")
+        check_same_run(path, description, identity)
         for name, tensor in self._state().items():
             tensor.copy_(saved[name])
         return description["episodes_done"]

@@ -2,6 +2,8 @@
 
 import json
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,22 @@ def checksum(description: str, tensors: dict[str, Tensor]) -> str:
 
 def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+
+
+def check_same_run(path: PathLike, description: dict[str, Any], identity: str) -> None:
+    if description["identity"] != identity:
+        raise InputError(f"{path}: is a checkpoint for other data, settings or seed; delete it or name another")
+
+
+@contextmanager
+def assembling(path: PathLike) -> Iterator[None]:
+    """Around building objects from what a file holds."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise InputError(f"{path}: is damaged (its parts do not fit together)") from error
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lowshot.data.atomic import PathLike
-from lowshot.data.tensor_file import TensorFormat, checksum
+from lowshot.data.tensor_file import TensorFormat, assembling, checksum
 from lowshot.errors import InputError, images_extra
 from lowshot.images.decoding import Preprocessing
 from lowshot.images.networks import LEAST_SIZE, NETWORKS
@@ -125,12 +125,8 @@ def load_backbone(spec: PathLike) -> Backbone:
     """A preset, a timm name or a folder that timm saved, with `@size` if wished; or a backbone file."""
     spec = str(spec)
     if spec not in PRESETS and (Path(spec).is_file() or ("/" in spec and not Path(spec.partition("@")[0]).is_dir())):
-        try:
+        with assembling(spec):
             return Backbone.restore(*BACKBONE_FILE.read(spec))
-        except InputError:
-            raise
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"{spec}: is damaged (its parts do not fit together)") from error
     name, _, size = PRESETS.get(spec, spec).partition("@")
     if name in NETWORKS:
         raise InputError(f"backbone {name!r} has no pretrained weights; make some with `lowshot train-backbone`")

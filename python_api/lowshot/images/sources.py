@@ -3,7 +3,7 @@
 import csv
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,9 @@ class ImageSet:
         labels = None if self.labels is None else self.labels[places]
         return ImageSet(sources, [self.items[i] for i in chosen], labels, self.notes)
 
+    def places_except(self, places: Iterable[int]) -> np.ndarray:
+        return np.setdiff1d(np.arange(len(self)), list(places))
+
     def labelled(self) -> "ImageSet":
         if self.labels is None:
             raise InputError("has no labels; put the images in a folder for each class, or list them in a CSV")
@@ -57,7 +60,7 @@ class ImageSet:
         if not len(loose):
             return self
         note = f"Left out, for lack of a class: {listing([self.items[i] for i in loose.tolist()])}"
-        return replace(self.at(np.setdiff1d(np.arange(len(self)), loose)), notes=[*self.notes, note])
+        return replace(self.at(self.places_except(loose.tolist())), notes=[*self.notes, note])
 
 
 def listing(names: Sequence[object], most: int = 10) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lowshot.data.atomic import PathLike
-from lowshot.data.tensor_file import TensorFormat, under
+from lowshot.data.tensor_file import TensorFormat, check_same_run, under
 from lowshot.errors import InputError
 from lowshot.images.backbone import normalised
 from lowshot.orthoshot.augmentation import Episode, augment
@@ -162,8 +162,7 @@ class Trainer:
         if found is None:
             return
         description, saved = found
-        if description["identity"] != identity:
-            raise InputError(f"{path}: is a checkpoint for other data, settings or seed; delete it or name another")
+        check_same_run(path, description, identity)
         self.learner.load_state_dict(under("last/", saved))
         self.history, self.best_weights = History(**description["history"]), under("best/", saved)
         for name, parameter in self.learner.named_parameters():
