@@ -8,35 +8,28 @@ namespace lowshot::LOWSHOT_ISA {
 // Columns of the right operand that one register tile covers.
 template <class T>
 constexpr int kPanel = kWidth<T> * (kRegisters == 32 ? 4 : 2);
+constexpr Index kDepthBlock = 256;  // a packed panel this deep stays close to L1
 
-// Two arrays that the next product will read. Fetched a little before each register tile, they
-// arrive from another core's cache while this one computes.
+template <class T>
+struct Span {
+  const T* data = nullptr;
+  Index size = 0;
+};
+
+// Arrays that will be needed after a product. Fetched a line at a time between its multiplications,
+// they arrive from memory or from another core's cache at no cost.
+template <class T>
 struct Upcoming {
-  const char* arrays[2] = {};
-  Index bytes[2] = {}, done = 0;
-
-  void fetch(Index lines) {
-    for (const Index end = done + 64 * lines; done < end; done += 64)
-      for (int which = 0; which < 2; ++which)
-        if (done < bytes[which]) take(arrays[which] + done);
-  }
-
-  // For writing, since this thread will overwrite them.
-  static void take(const char* line) {
-#ifdef __x86_64__
-    asm("prefetchw %0" : : "m"(*line));
-#else
-    __builtin_prefetch(line, 1);
-#endif
-  }
+  Span<T> read, written;
 };
 
 // out = a [rows x depth] times b [depth x columns].
 template <class T>
-void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T> out, Upcoming* upcoming = nullptr);
+void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T> out);
 
-// to [columns x rows] = the transpose of from [rows x columns].
+// The same for one panel that is already packed: at most kPanel columns, in rows that can be read
+// as whole vectors.
 template <class T>
-void transpose(Index rows, Index columns, const T* from, Index from_stride, T* to, Index to_stride);
+void gemm_panel(Index rows, int columns, Index depth, const View<T>& a, const View<T>& b, const Output<T>& out, const Upcoming<T>& upcoming);
 
 }  // namespace lowshot::LOWSHOT_ISA

@@ -2,30 +2,77 @@
 
 #include <algorithm>
 
+#include "common/transpose.h"
+
 namespace lowshot::LOWSHOT_ISA {
 namespace {
 
-constexpr int kTileRows = 6;
-constexpr Index kDepthBlock = 256;  // a packed panel of b stays close to L1
-constexpr Index kRowBlock = 384;    // and this much of a in L2
+constexpr int kTileRows = 6, kUnrolled = 4;
+constexpr Index kRowBlock = 384;  // this much of a stays in L2
+
+// Left to itself, the compiler derives more addresses from these values than it has registers for.
+template <class Value>
+LOWSHOT_INLINE Value opaque(Value value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+struct FetchNothing {
+  void advance() {}
+};
+
+// Walks through the upcoming arrays in a given number of steps.
+struct Fetcher {
+  const char *read, *written;
+  Index read_step, written_step;
+
+  template <class T>
+  Fetcher(const Upcoming<T>& upcoming, const T* nearby, Index steps) {
+    const float share = float(sizeof(T)) / greater<Index>(steps, 1);
+    auto start = [&](Span<T> span) { return reinterpret_cast<const char*>(span.size ? span.data : nearby); };
+    read = start(upcoming.read), read_step = lesser<Index>(64, upcoming.read.size * share);
+    written = start(upcoming.written), written_step = lesser<Index>(64, upcoming.written.size * share);
+  }
+
+  LOWSHOT_INLINE void advance() {
+    __builtin_prefetch(read, 0, 2);
+#ifdef __x86_64__
+    asm volatile("prefetchw (%0)" : : "r"(written));  // Haswell, which the build targets, takes it as a no-op
+#else
+    __builtin_prefetch(written, 1);
+#endif
+    read += read_step, written += written_step;
+  }
+};
 
 // One register tile. b holds whole vectors; only the last vector of the output may be partial.
-template <class T, int Rows, int Vectors>
+template <class T, int Rows, int Vectors, class Fetch>
 __attribute__((noinline)) void multiply_tile(Index depth, const T* a_column, const View<T>& a, const T* b, Index b_stride,
-                                             T* corner, const Output<T>& out, int last_count) {
+                                             T* corner, const Output<T>& out, int last_count, Fetch& fetcher) {
   Vec<T> sums[Rows][Vectors] = {};
-#pragma GCC unroll 4
-  for (Index k = 0; k < depth; ++k, a_column += a.column_stride, b += b_stride) {
+  const Index a_step = a.column_stride;
+  Index a_rows[Rows] = {};
+  for (int i = 1; i < Rows; ++i) a_rows[i] = opaque(i * a.row_stride);
+  auto step = [&]() __attribute__((always_inline)) {
     Vec<T> b_row[Vectors];
     LOWSHOT_UNROLL
     for (int v = 0; v < Vectors; ++v) b_row[v] = load(b + v * kWidth<T>);
     LOWSHOT_UNROLL
     for (int i = 0; i < Rows; ++i) {
-      const Vec<T> factor = splat(a_column[i * a.row_stride]);
+      const Vec<T> factor = splat(a_column[a_rows[i]]);
       LOWSHOT_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[i][v] += factor * b_row[v];
     }
+    a_column = opaque(a_column + a_step), b = opaque(b + b_stride);
+  };
+  Fetch fetch = fetcher;
+  for (Index k = depth / kUnrolled; k; --k) {
+    fetch.advance();
+    LOWSHOT_UNROLL
+    for (int u = 0; u < kUnrolled; ++u) step();
   }
+  fetcher = fetch;
+  for (Index k = depth % kUnrolled; k; --k) step();
   const Index stride = out.stride;
   const T scale = out.scale;
   const bool accumulate = out.accumulate;
@@ -39,6 +86,17 @@ __attribute__((noinline)) void multiply_tile(Index depth, const T* a_column, con
       store(to, accumulate ? value + load(to, count) : value, count);
     }
   }
+}
+
+// Rows [first, first + rows) of a panel's product.
+template <class T, class Fetch>
+LOWSHOT_INLINE void multiply_rows(Index first, int rows, int columns, Index depth, const View<T>& a, const View<T>& b, const Output<T>& out, Fetch& fetcher) {
+  with_constant<kTileRows>(rows, [&](auto tile_rows) {
+    with_constant<kPanel<T> / kWidth<T>>(ceil_div(columns, kWidth<T>), [&](auto vectors) {
+      multiply_tile<T, tile_rows, vectors>(depth, &a(first, 0), a, b.data, b.row_stride, out.data + first * out.stride, out,
+                                           (columns - 1) % kWidth<T> + 1, fetcher);
+    });
+  });
 }
 
 template <class T>
@@ -59,34 +117,10 @@ void pack_panel(Index depth, int columns, View<T> b, T* panel) {
 }  // namespace
 
 template <class T>
-void transpose(Index rows, Index columns, const T* from, Index from_stride, T* to, Index to_stride) {
-  // One row or column past whole vectors, as for the nine taps of a 3 x 3 kernel, is cheaper to move a value at a time.
-  if (rows % kWidth<T> == 1) {
-    --rows;
-    for (Index j = 0; j < columns; ++j) to[j * to_stride + rows] = from[rows * from_stride + j];
-  }
-  if (columns % kWidth<T> == 1) {
-    --columns;
-    for (Index i = 0; i < rows; ++i) to[columns * to_stride + i] = from[i * from_stride + columns];
-  }
-  for_vectors<T>(rows, [&](Index i, int row_count) __attribute__((always_inline)) {
-    for_vectors<T>(columns, [&](Index j, int column_count) __attribute__((always_inline)) {
-      Vec<T> square[kWidth<T>];
-      LOWSHOT_UNROLL
-      for (int r = 0; r < kWidth<T>; ++r)
-        square[r] = r < row_count ? load(from + (i + r) * from_stride + j, column_count) : Vec<T>{};
-      transpose_square<T>(square);
-      LOWSHOT_UNROLL
-      for (int c = 0; c < kWidth<T>; ++c)
-        if (c < column_count) store(to + (j + c) * to_stride + i, square[c], row_count);
-    });
-  });
-}
-
-template <class T>
-void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T> out, Upcoming* upcoming) {
+void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T> out) {
   if (depth == 0 && !out.accumulate)
     for (Index i = 0; i < rows; ++i) std::fill_n(out.data + i * out.stride, columns, T(0));
+  FetchNothing nothing;
   alignas(64) T packed[kDepthBlock * kPanel<T>];
   for (Index k = 0; k < depth; k += kDepthBlock, out.accumulate = true) {
     const Index steps = lesser(kDepthBlock, depth - k);
@@ -104,23 +138,29 @@ void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T
           panel = {packed, kPanel<T>};
         }
         for (Index i = first_row; i < end_row; i += kTileRows) {
-          if (upcoming) upcoming->fetch(1 + steps / 20);
           const int skip = out.symmetric ? int(greater<Index>(0, i - i % kSymmetricTile<T> - j)) : 0;
-          with_constant<kTileRows>(int(lesser<Index>(kTileRows, end_row - i)), [&](auto tile_rows) {
-            with_constant<kPanel<T> / kWidth<T>>(ceil_div(width - skip, kWidth<T>), [&](auto vectors) {
-              multiply_tile<T, tile_rows, vectors>(steps, &a(i, k), a, panel.data + skip, panel.row_stride,
-                                                   out.data + i * out.stride + j + skip, out, (width - 1) % kWidth<T> + 1);
-            });
-          });
+          multiply_rows(i, int(lesser<Index>(kTileRows, end_row - i)), width - skip, steps, a.from(0, k), panel.from(0, skip),
+                        {out.data + j + skip, out.stride, out.scale, out.accumulate}, nothing);
         }
       }
     }
   }
 }
 
-template void gemm(Index, Index, Index, View<float>, View<float>, Output<float>, Upcoming*);
-template void gemm(Index, Index, Index, View<double>, View<double>, Output<double>, Upcoming*);
-template void transpose(Index, Index, const float*, Index, float*, Index);
-template void transpose(Index, Index, const double*, Index, double*, Index);
+template <class T>
+void gemm_panel(Index rows, int columns, Index depth, const View<T>& a, const View<T>& b, const Output<T>& out, const Upcoming<T>& upcoming) {
+  Fetcher fetcher(upcoming, out.data, ceil_div(rows, kTileRows) * (depth / kUnrolled));
+  for (Index i = 0, height; i < rows; i += height) {
+    // Two middling tiles hide latency better than a full one and a short one.
+    const Index left = rows - i;
+    height = left <= kTileRows ? left : lesser<Index>(kTileRows, ceil_div(left, 2));
+    multiply_rows(i, int(height), columns, depth, a, b, out, fetcher);
+  }
+}
+
+template void gemm(Index, Index, Index, View<float>, View<float>, Output<float>);
+template void gemm(Index, Index, Index, View<double>, View<double>, Output<double>);
+template void gemm_panel(Index, int, Index, const View<float>&, const View<float>&, const Output<float>&, const Upcoming<float>&);
+template void gemm_panel(Index, int, Index, const View<double>&, const View<double>&, const Output<double>&, const Upcoming<double>&);
 
 }  // namespace lowshot::LOWSHOT_ISA

@@ -99,20 +99,27 @@ LOWSHOT_INLINE void with_constant(int count, Body body) {
   body(std::integral_constant<int, Most>{});
 }
 
-// Alternating runs of `Run` lanes from a and b: their even-numbered runs, or their odd ones.
-template <class T, int Run, bool Odd, int... Lane>
-LOWSHOT_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b, std::integer_sequence<int, Lane...>) {
+// Each lane of the result is the lane Source::of(lane) of a and b, laid end to end.
+template <class T, class Source, int... Lane>
+LOWSHOT_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b, std::integer_sequence<int, Lane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, ((Lane & Run ? kWidth<T> + Lane - Run : Lane) + Odd * Run)...);
+  return __builtin_shufflevector(a, b, Source::of(Lane)...);
 #else
-  return __builtin_shuffle(a, b, Vec<IntegerLike<T>>{((Lane & Run ? kWidth<T> + Lane - Run : Lane) + Odd * Run)...});
+  return __builtin_shuffle(a, b, Vec<IntegerLike<T>>{Source::of(Lane)...});
 #endif
 }
 
+template <class T, class Source>
+LOWSHOT_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) { return shuffle<T, Source>(a, b, std::make_integer_sequence<int, kWidth<T>>{}); }
+
+// Alternating runs of `Run` lanes from a and b: their even-numbered runs, or their odd ones.
 template <class T, int Run, bool Odd>
-LOWSHOT_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b) {
-  return interleave<T, Run, Odd>(a, b, std::make_integer_sequence<int, kWidth<T>>{});
-}
+struct Interleaved {
+  static constexpr int of(int lane) { return (lane & Run ? kWidth<T> + lane - Run : lane) + Odd * Run; }
+};
+
+template <class T, int Run, bool Odd>
+LOWSHOT_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b) { return shuffle<T, Interleaved<T, Run, Odd>>(a, b); }
 
 template <class T, int Run = kWidth<T> / 2>
 LOWSHOT_INLINE T lane_sum(Vec<T> value) {
@@ -156,20 +163,6 @@ LOWSHOT_INLINE unsigned lanes_not_at_least(Vec<T> a, Vec<T> b, int count) {
   for (int i = 0; i < kWidth<T>; ++i) bits |= unsigned(!(a[i] >= b[i])) << i;
 #endif
   return bits & ((1u << count) - 1);
-}
-
-template <class T, int Run = kWidth<T> / 2>
-LOWSHOT_INLINE void transpose_square(Vec<T> (&rows)[kWidth<T>]) {
-  if constexpr (Run > 0) {
-    LOWSHOT_UNROLL
-    for (int i = 0; i < kWidth<T>; ++i) {
-      if (i & Run) continue;
-      const Vec<T> a = rows[i], b = rows[i + Run];
-      rows[i] = interleave<T, Run, false>(a, b);
-      rows[i + Run] = interleave<T, Run, true>(a, b);
-    }
-    transpose_square<T, Run / 2>(rows);
-  }
 }
 
 }  // namespace lowshot::LOWSHOT_ISA

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/gemm.h"
+#include "common/transpose.h"
 
 namespace lowshot::LOWSHOT_ISA {
 

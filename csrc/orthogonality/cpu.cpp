@@ -7,7 +7,7 @@ namespace {
 // Picks the cheaper method from rough cycle counts, and gives each worker its buffers.
 template <class T>
 struct Plan {
-  int group_threads, inner_threads = 1;
+  int group_threads;
   std::vector<ByLags<T>> by_lags;
   std::vector<ProductBuffers<T>> by_products;
 
@@ -26,8 +26,8 @@ struct Plan {
       return;
     }
     const bool whole_groups = layer.groups >= 4 * threads || layer.groups % threads == 0;
-    group_threads = whole_groups ? threads : 1, inner_threads = whole_groups ? 1 : threads;
-    for (int worker = 0; worker < group_threads; ++worker) by_products.emplace_back(arena, layer, inner_threads);
+    group_threads = whole_groups ? threads : 1;
+    for (int worker = 0; worker < group_threads; ++worker) by_products.emplace_back(arena, layer, whole_groups ? 1 : threads);
   }
 };
 
@@ -52,7 +52,7 @@ double penalty(const Layer& layer, const T* weight, T* gradient, char* workspace
     const Index at = task * step * layer.group_size();
     T* out = gradient ? gradient + at : nullptr;
     values[task] = by_lags ? plan.by_lags[worker].run(weight + at, out, int(lesser(step, layer.groups - task * step)))
-                           : ByProducts<T>(layer, transforms, plan.by_products[worker], plan.inner_threads).run(weight + at, out);
+                           : ByProducts<T>(layer, transforms, plan.by_products[worker]).run(weight + at, out);
   });
   return std::accumulate(values.begin(), values.end(), 0.0);
 }

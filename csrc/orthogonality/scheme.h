@@ -6,11 +6,39 @@
 // Partners' products are transposes of each other, so half of them come free.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "common/base.h"
 
 namespace lowshot::orthogonality {
+
+inline Index point_count(Index taps) { return taps <= 3 ? 2 * taps - 1 : 3 * taps - 2; }
+
+// The schemes for two and three taps are constants, so that code can leave out their zeros and ones.
+// Point p's partner is the p-th from the end.
+template <int Taps>
+struct ToomCook;
+
+// The points 0, 1 and infinity.
+template <>
+struct ToomCook<2> {
+  static constexpr double evaluate[3][2] = {{1, 0}, {1, 1}, {0, 1}};
+  static constexpr double interpolate[3][3] = {{1, 0, 0}, {-1, 1, -1}, {0, 0, 1}};
+  static constexpr double identity[3] = {0, 1, 0};
+};
+
+// The points 0, -1/2, 1, -2 and infinity.
+template <>
+struct ToomCook<3> {
+  static constexpr double evaluate[5][3] = {{1, 0, 0}, {4, -2, 1}, {1, 1, 1}, {1, -2, 4}, {0, 0, 1}};
+  static constexpr double interpolate[5][5] = {{1, 0, 0, 0, 0},
+                                               {1.5, -1.0 / 9, 2.0 / 9, 1.0 / 18, -1},
+                                               {-1.5, 1.0 / 18, 5.0 / 9, 1.0 / 18, -1.5},
+                                               {-1, 1.0 / 18, 2.0 / 9, -1.0 / 9, 1.5},
+                                               {0, 0, 0, 0, 1}};
+  static constexpr double identity[5] = {0, 4, 1, 4, 0};
+};
 
 struct Scheme {
   std::vector<double> evaluate;     // [points, K]
@@ -18,8 +46,6 @@ struct Scheme {
   std::vector<Index> partner;
   std::vector<double> identity;  // multiples of I at the points that interpolate to I at lag 0
 };
-
-inline Index point_count(Index taps) { return taps <= 3 ? 2 * taps - 1 : 3 * taps - 2; }
 
 // Real Toom-Cook points lose digits past three taps. The DFT does not: it takes one real point, and
 // for each frequency the cosine part, the sine part and their sum.
@@ -44,21 +70,19 @@ inline Scheme fourier_scheme(Index taps) {
   return scheme;
 }
 
-inline Scheme scheme_for(Index taps) {
-  if (taps == 1) return {{1}, {1}, {0}, {1}};
-  // The points 0, 1 and infinity.
-  if (taps == 2) return {{1, 0, 1, 1, 0, 1}, {1, 0, 0, -1, 1, -1, 0, 0, 1}, {2, 1, 0}, {0, 1, 0}};
-  // The points 0, -1/2, 1, -2 and infinity.
-  if (taps == 3)
-    return {{1, 0, 0, 4, -2, 1, 1, 1, 1, 1, -2, 4, 0, 0, 1},
-            {1,    0,        0,       0,        0,     //
-             1.5,  -1.0 / 9, 2.0 / 9, 1.0 / 18, -1,    //
-             -1.5, 1.0 / 18, 5.0 / 9, 1.0 / 18, -1.5,  //
-             -1,   1.0 / 18, 2.0 / 9, -1.0 / 9, 1.5,   //
-             0,    0,        0,       0,        1},
-            {4, 3, 2, 1, 0},
-            {0, 4, 1, 4, 0}};
-  return fourier_scheme(taps);
+template <int Taps>
+Scheme toom_cook_scheme() {
+  using Tables = ToomCook<Taps>;
+  Scheme scheme;
+  for (Index p = 0; p < 2 * Taps - 1; ++p) {
+    scheme.evaluate.insert(scheme.evaluate.end(), std::begin(Tables::evaluate[p]), std::end(Tables::evaluate[p]));
+    scheme.interpolate.insert(scheme.interpolate.end(), std::begin(Tables::interpolate[p]), std::end(Tables::interpolate[p]));
+    scheme.partner.push_back(2 * Taps - 2 - p);
+    scheme.identity.push_back(Tables::identity[p]);
+  }
+  return scheme;
 }
+
+inline Scheme scheme_for(Index taps) { return taps == 2 ? toom_cook_scheme<2>() : taps == 3 ? toom_cook_scheme<3>() : fourier_scheme(taps); }
 
 }  // namespace lowshot::orthogonality

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/gemm.h"
+#include "common/transpose.h"
 #include "orthogonality/problem.h"
 #include "orthogonality/scheme.h"
 
@@ -35,31 +36,39 @@ struct Batch {
   T* at(Index cell) const { return cells.at(cell); }
 };
 
-// to[i] = sum_j matrix(i, j) from[j]. The schemes for short kernels keep their inputs in registers.
-template <class T>
-void mix_cells(View<T> matrix, Index outputs, Index inputs, Cells<T> from, Cells<T> to, Index entries) {
-  if (inputs > 5 || outputs > 5) return gemm<T>(outputs, entries, inputs, matrix, {from.data, from.stride}, {to.data, to.stride});
-  with_constant<5>(int(inputs), [&](auto input_count) {
-    with_constant<5>(int(outputs), [&](auto output_count) {
-      constexpr int kInputs = input_count, kOutputs = output_count;
-      T factors[kOutputs][kInputs];
-      for (int i = 0; i < kOutputs; ++i)
-        for (int j = 0; j < kInputs; ++j) factors[i][j] = matrix(i, j);
-      for_vectors<T>(entries, [=](Index e, int count) __attribute__((always_inline)) {
-        Vec<T> values[kInputs];
+// Taps to points, points to lags, and the transposes that carry gradients back.
+enum class Step { evaluate, interpolate, interpolate_backward, evaluate_backward };
+
+template <int Taps, Step step>
+struct ToomCookStep {
+  using Tables = orthogonality::ToomCook<Taps>;
+  static constexpr int kPoints = 2 * Taps - 1;
+  static constexpr int kInputs = step == Step::evaluate ? Taps : kPoints, kOutputs = step == Step::evaluate_backward ? Taps : kPoints;
+
+  static constexpr double factor(int output, int input) {
+    if (step == Step::evaluate) return Tables::evaluate[output][input];
+    if (step == Step::evaluate_backward) return Tables::evaluate[kPoints - 1 - input][output];
+    return step == Step::interpolate ? Tables::interpolate[output][input] : Tables::interpolate[input][output];
+  }
+
+  // to[i] = sum_j factor(i, j) from[j]
+  template <class T>
+  static void mix(Cells<T> from, Cells<T> to, Index entries) {
+    for_vectors<T>(entries, [=](Index e, int count) __attribute__((always_inline)) {
+      Vec<T> values[kInputs];
+      LOWSHOT_UNROLL
+      for (int j = 0; j < kInputs; ++j) values[j] = load(from.at(j) + e, count);
+      LOWSHOT_UNROLL
+      for (int i = 0; i < kOutputs; ++i) {
+        Vec<T> sum = splat(T(-0.0));  // the one number whose addition the compiler may drop
         LOWSHOT_UNROLL
-        for (int j = 0; j < kInputs; ++j) values[j] = load(from.at(j) + e, count);
-        LOWSHOT_UNROLL
-        for (int i = 0; i < kOutputs; ++i) {
-          Vec<T> sum = values[0] * factors[i][0];
-          LOWSHOT_UNROLL
-          for (int j = 1; j < kInputs; ++j) sum += values[j] * factors[i][j];
-          store(to.at(i) + e, sum, count);
-        }
-      });
+        for (int j = 0; j < kInputs; ++j)
+          if (factor(i, j) != 0) sum += values[j] * T(factor(i, j));
+        store(to.at(i) + e, sum, count);
+      }
     });
-  });
-}
+  }
+};
 
 template <class T>
 class Transforms {
@@ -87,31 +96,41 @@ class Transforms {
     }
   }
 
-  void evaluate(Batch<T>& batch, Cells<T> destination) const { apply(batch, evaluation, taps, points, false, &destination); }
+  Index lag_count() const { return orthogonality::volume(lags); }
+
+  void evaluate(Batch<T>& batch, Cells<T> destination) const { apply<Step::evaluate>(batch, evaluation, taps, points, &destination); }
+  void interpolate(Batch<T>& batch) const { apply<Step::interpolate>(batch, interpolation, points, lags); }
+  void interpolate_backward(Batch<T>& batch, Cells<T> destination) const {
+    if (lag_count() == 1) copy_rows(1, batch.entries, batch.at(0), 0, destination.data, 0);
+    apply<Step::interpolate_backward>(batch, interpolation, lags, points, &destination);
+  }
   // Each point's gradient is read from its partner's cell.
-  void evaluate_backward(Batch<T>& batch) const { apply(batch, partner_evaluation, points, taps, true); }
-  void interpolate(Batch<T>& batch) const { apply(batch, interpolation, points, lags, false); }
-  void interpolate_backward(Batch<T>& batch) const { apply(batch, interpolation, lags, points, true); }
+  void evaluate_backward(Batch<T>& batch) const { apply<Step::evaluate_backward>(batch, partner_evaluation, points, taps); }
 
  private:
   using Matrices = std::array<std::vector<T>, kAxes>;
   Sizes taps, points, lags;
   Matrices evaluation, partner_evaluation, interpolation;
 
-  void apply(Batch<T>& batch, const Matrices& matrices, const Sizes& from, const Sizes& to, bool transposed,
-             const Cells<T>* destination = nullptr) const {
+  template <Step step>
+  void apply(Batch<T>& batch, const Matrices& matrices, const Sizes& from, const Sizes& to, const Cells<T>* destination = nullptr) const {
+    constexpr bool kTransposed = step == Step::interpolate_backward || step == Step::evaluate_backward;
     Index outer = 1, inner = orthogonality::volume(from);
     for (int axis = 0; axis < kAxes; outer *= to[axis++]) {
-      inner /= from[axis];
       if (taps[axis] == 1) continue;
-      const View<T> matrix = transposed ? View<T>{matrices[axis].data(), 1, to[axis]} : View<T>{matrices[axis].data(), from[axis]};
+      inner /= from[axis];
+      const View<T> matrix = kTransposed ? View<T>{matrices[axis].data(), 1, to[axis]} : View<T>{matrices[axis].data(), from[axis]};
       const Cells<T> in = batch.cells, out = destination && inner == 1 ? *destination : batch.spare;
       // Cells that lie end to end are mixed as one long row.
-      const Index run = in.stride == batch.entries && out.stride == batch.entries ? inner : 1;
-      for (Index o = 0; o < outer; ++o)
-        for (Index i = 0; i < inner; i += run)
-          mix_cells<T>(matrix, to[axis], from[axis], {in.at(o * from[axis] * inner + i), inner * in.stride},
-                       {out.at(o * to[axis] * inner + i), inner * out.stride}, run * batch.entries);
+      const Index run = in.stride == batch.entries && out.stride == batch.entries ? inner : 1, entries = run * batch.entries;
+      for (Index o = 0; o < outer; ++o) {
+        for (Index i = 0; i < inner; i += run) {
+          const Cells<T> source{in.at(o * from[axis] * inner + i), inner * in.stride}, target{out.at(o * to[axis] * inner + i), inner * out.stride};
+          if (taps[axis] == 2) ToomCookStep<2, step>::mix(source, target, entries);
+          else if (taps[axis] == 3) ToomCookStep<3, step>::mix(source, target, entries);
+          else gemm<T>(to[axis], entries, from[axis], matrix, {source.data, source.stride}, {target.data, target.stride});
+        }
+      }
       batch.cells = out;
       std::swap(batch.spare, batch.other_spare);
     }

@@ -3,6 +3,7 @@
 
 #include "common/gemm.h"
 #include "common/parallel.h"
+#include "common/transpose.h"
 #include "prototypes/problem.h"
 
 namespace lowshot::LOWSHOT_ISA {
