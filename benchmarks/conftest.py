@@ -30,6 +30,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "cases: the benchmark cases of a test")
     config.stash[MEASURED] = {}
+    # Past its limit on variants of one function, torch.compile would quietly run it uncompiled.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
 
 
 def pytest_generate_tests(metafunc):

@@ -63,7 +63,7 @@ def episodes(op, count, queries, classes, dimensions, suite="main", floor=False,
 
     work = " x ".join(f"{size:,}" for size in (*batch, queries, classes, dimensions))
     names = [name for name in ("GEMM form", "broadcast") if name in others and compiled and suite != "rehearsal"]
-    return Case(op, work, inputs, ours, others, names[: 1 if suite == "sweep" else 2], suite, **options)
+    return Case(op, work, inputs, ours, others, names, suite, **options)
 
 
 def first(function, q, p, target, *_buffers, **options):
@@ -77,7 +77,9 @@ def means(count, rows, classes, dimensions, suite="main"):
 
     others = {"one-hot product": baselines.means_one_hot, "index_add": baselines.means_index_add}
     work = f"{count} x {rows:,} rows of {classes} classes, D = {dimensions}"
-    return Case("class_prototypes", work, inputs, ext.class_prototypes, others, (), suite)
+    return Case(
+        "class_prototypes", work, inputs, ext.class_prototypes, others, list(others) * (suite != "rehearsal"), suite
+    )
 
 
 def affordable(count, rows, classes, dimensions):

@@ -9,6 +9,7 @@ _Array: TypeAlias = Tensor | None
 _Where: TypeAlias = int | tuple[int, int]  # CPU threads, or a CUDA device and stream
 _Pair: TypeAlias = tuple[int, int, int, int, bool]
 _Side: TypeAlias = tuple[Tensor, _Array, _Array, int]
+_Sets: TypeAlias = tuple[int, ...]  # sets, rows, dimensions, threads
 _Layers: TypeAlias = Sequence[tuple[int, int, int, Sequence[int], Sequence[int]]]
 _Episodes: TypeAlias = tuple[int, int, int, int, int]
 
@@ -50,8 +51,12 @@ def covariance_backward(
     where: _Where,
     /,
 ) -> None: ...
-def covariance_centre(
-    is_double: bool, data: Tensor, mask: _Array, sets: int, rows: int, dimensions: int, out: Tensor, threads: int, /
+def matrix_workspace(is_double: bool, sets: _Sets, backward: bool, /) -> int: ...
+def matrix_forward(
+    is_double: bool, sets: _Sets, data: Tensor, mask: _Array, centred: Tensor, out: Tensor, workspace: Tensor, /
+) -> None: ...
+def matrix_backward(
+    is_double: bool, sets: _Sets, centred: Tensor, mask: _Array, upstream: Tensor, out: Tensor, workspace: Tensor, /
 ) -> None: ...
 def penalty_workspace(is_double: bool, layers: _Layers, threads: int, /) -> int: ...
 def penalties(

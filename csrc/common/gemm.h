@@ -23,11 +23,19 @@ struct Upcoming {
   Span<T> read, written;
 };
 
+// Copies b [depth x columns] to a panel [depth x kPanel], with zeros up to a whole vector.
+template <class T>
+void pack_panel(Index depth, int columns, View<T> b, T* panel);
+
 // out = a [rows x depth] times b [depth x columns].
 template <class T>
 void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T> out);
 
-// The same for one panel that is already packed: at most kPanel columns, in rows that can be read
+// The same where b is packed as [panel][depth][kPanel].
+template <class T>
+void gemm_packed(Index rows, Index columns, Index depth, View<T> a, const T* panels, Output<T> out);
+
+// The same for one panel: at most kPanel columns, in rows that can be read
 // as whole vectors.
 template <class T>
 void gemm_panel(Index rows, int columns, Index depth, const View<T>& a, const View<T>& b, const Output<T>& out, const Upcoming<T>& upcoming);

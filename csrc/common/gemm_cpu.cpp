@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/parallel.h"
 #include "common/transpose.h"
 
 namespace lowshot::LOWSHOT_ISA {
@@ -91,6 +92,12 @@ __attribute__((noinline)) void multiply_tile(Index depth, const T* a_column, con
 // Rows [first, first + rows) of a panel's product.
 template <class T, class Fetch>
 LOWSHOT_INLINE void multiply_rows(Index first, int rows, int columns, Index depth, const View<T>& a, const View<T>& b, const Output<T>& out, Fetch& fetcher) {
+  // Old values in rows that lie far apart, which no hardware prefetcher follows.
+  for (int i = 0; i < rows && out.accumulate && out.stride > kPanel<T>; ++i) {
+    const T* row = out.data + (first + i) * out.stride;
+    for (int j = 0; j < columns; j += kSymmetricTile<T>) __builtin_prefetch(row + j);
+    __builtin_prefetch(row + columns - 1);
+  }
   with_constant<kTileRows>(rows, [&](auto tile_rows) {
     with_constant<kPanel<T> / kWidth<T>>(ceil_div(columns, kWidth<T>), [&](auto vectors) {
       multiply_tile<T, tile_rows, vectors>(depth, &a(first, 0), a, b.data, b.row_stride, out.data + first * out.stride, out,
@@ -98,6 +105,8 @@ LOWSHOT_INLINE void multiply_rows(Index first, int rows, int columns, Index dept
     });
   });
 }
+
+}  // namespace
 
 template <class T>
 void pack_panel(Index depth, int columns, View<T> b, T* panel) {
@@ -113,8 +122,6 @@ void pack_panel(Index depth, int columns, View<T> b, T* panel) {
     for (Index k = 0; k < depth; ++k) store(panel + k * kPanel<T> + columns / kWidth<T> * kWidth<T>, Vec<T>{});
   transpose(columns, depth, b.data, b.column_stride, panel, kPanel<T>);
 }
-
-}  // namespace
 
 template <class T>
 void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T> out) {
@@ -158,6 +165,25 @@ void gemm_panel(Index rows, int columns, Index depth, const View<T>& a, const Vi
   }
 }
 
+template <class T>
+void gemm_packed(Index rows, Index columns, Index depth, View<T> a, const T* panels, Output<T> out) {
+  const Runs steps(depth, ceil_div(depth, kDepthBlock));
+  auto piece = [&](Index j, Range k) { return Span<T>{panels + j * depth + k.first * kPanel<T>, k.size() * kPanel<T>}; };
+  for (Index step = 0; step < steps.count; ++step, out.accumulate = true) {
+    for (Index j = 0; j < columns; j += kPanel<T>) {
+      Upcoming<T> ahead;
+      if (j + kPanel<T> < columns) ahead.read = piece(j + kPanel<T>, steps[step]);
+      else if (step + 1 < steps.count) ahead.read = piece(0, steps[step + 1]);
+      gemm_panel<T>(rows, int(lesser<Index>(kPanel<T>, columns - j)), steps[step].size(), a.from(0, steps[step].first),
+                    {piece(j, steps[step]).data, kPanel<T>}, {out.data + j, out.stride, out.scale, out.accumulate}, ahead);
+    }
+  }
+}
+
+template void pack_panel(Index, int, View<float>, float*);
+template void pack_panel(Index, int, View<double>, double*);
+template void gemm_packed(Index, Index, Index, View<float>, const float*, Output<float>);
+template void gemm_packed(Index, Index, Index, View<double>, const double*, Output<double>);
 template void gemm(Index, Index, Index, View<float>, View<float>, Output<float>);
 template void gemm(Index, Index, Index, View<double>, View<double>, Output<double>);
 template void gemm_panel(Index, int, Index, const View<float>&, const View<float>&, const Output<float>&, const Upcoming<float>&);

@@ -8,6 +8,7 @@ namespace {
 
 using namespace covariance;
 using ShapeTuple = std::tuple<int, int, int, int, bool>;
+using SetsTuple = std::tuple<Index, Index, Index, int>;
 using SideTuple = std::tuple<Address, Address, Address, Index>;
 
 // The last argument of each call says where to run: a number of CPU threads, or a CUDA device and stream.
@@ -58,11 +59,16 @@ void backward(bool is_double, ShapeTuple shape, bool for_left, Address factors, 
   });
 }
 
-void centre(bool is_double, Address data, Address mask, Index sets, int rows, int dimensions, Address out, int threads) {
-  with_real(is_double, [&](auto real) {
-    const Centring<decltype(real)> problem{data, mask, sets, rows, dimensions, out};
-    LOWSHOT_DISPATCH(covariance_centre(problem, threads));
-  });
+Index matrix_bytes(bool is_double, SetsTuple sets, bool backward) {
+  return with_real(is_double, [&](auto real) { return LOWSHOT_DISPATCH(matrix_workspace<decltype(real)>(from_tuple<Sets>(sets), backward)); });
+}
+
+void matrix(bool is_double, SetsTuple sets, Address data, Address mask, Address centred, Address out, Address workspace) {
+  with_real(is_double, [&](auto real) { LOWSHOT_DISPATCH(matrix_forward<decltype(real)>(from_tuple<Sets>(sets), data, mask, centred, out, workspace)); });
+}
+
+void matrix_gradient(bool is_double, SetsTuple sets, Address centred, Address mask, Address upstream, Address out, Address workspace) {
+  with_real(is_double, [&](auto real) { LOWSHOT_DISPATCH(matrix_backward<decltype(real)>(from_tuple<Sets>(sets), centred, mask, upstream, out, workspace)); });
 }
 
 template <class Where>
@@ -76,7 +82,9 @@ void bind_distance(pybind11::module_& module) {
 
 void bind_covariance(pybind11::module_& module) {
   bind_distance<int>(module);
-  module.def("covariance_centre", centre, WithoutGil());
+  module.def("matrix_workspace", matrix_bytes);
+  module.def("matrix_forward", matrix, WithoutGil());
+  module.def("matrix_backward", matrix_gradient, WithoutGil());
 #ifdef LOWSHOT_WITH_CUDA
   bind_distance<StreamTuple>(module);
   module.def("cuda_obstacle", cuda::obstacle);

@@ -1,5 +1,3 @@
-#include <vector>
-
 #include "common/parallel.h"
 #include "common/vector_block.h"
 #include "covariance/distance.h"
@@ -35,25 +33,9 @@ void covariance_backward(const Backward<T>& problem, int threads) {
   });
 }
 
-template <class T>
-void covariance_centre(const Centring<T>& problem, int threads) {
-  const Index cells = Index(problem.rows) * problem.dimensions;
-  threads = threads_for(8.0 * problem.sets * cells, threads);
-  std::vector<double> means(Index(threads) * padded_stride<double>(problem.dimensions));
-  parallel_for(problem.sets, threads, [&](Index set, int worker) {
-    VectorBlock block;
-    RowSet<T> rows{problem.data + set * cells, problem.mask ? problem.mask + set * problem.rows : nullptr, problem.rows,
-                   problem.dimensions, means.data() + worker * padded_stride<double>(problem.dimensions)};
-    rows.find_mean(block);
-    rows.write_centred(block, 0, problem.rows, problem.out + set * cells, problem.dimensions);
-  });
-}
-
 template void covariance_forward(const Forward<float>&, char*, int);
 template void covariance_forward(const Forward<double>&, char*, int);
 template void covariance_backward(const Backward<float>&, int);
 template void covariance_backward(const Backward<double>&, int);
-template void covariance_centre(const Centring<float>&, int);
-template void covariance_centre(const Centring<double>&, int);
 
 }  // namespace lowshot::LOWSHOT_ISA

@@ -53,14 +53,10 @@ struct Backward {
   LOWSHOT_ANYWHERE Index tasks() const { return sets * ceil_div(rows(), kRowsPerTask); }
 };
 
-// out = each set's valid rows less their mean, over the root of their count; 0 in masked rows.
-template <class T>
-struct Centring {
-  const T* data;
-  const bool* mask;
-  Index sets;
-  int rows, dimensions;
-  T* out;
+// For covariance matrices: rows [count, rows, D], with a mask [count, rows] or none.
+struct Sets {
+  Index count, rows, dimensions;
+  int threads;
 };
 
 }  // namespace lowshot::covariance
@@ -70,5 +66,8 @@ LOWSHOT_DECLARE_PER_ISA(
     Index covariance_workspace(const covariance::Shape& shape);
     template <class T> void covariance_forward(const covariance::Forward<T>& problem, char* workspace, int workers);
     template <class T> void covariance_backward(const covariance::Backward<T>& problem, int threads);
-    template <class T> void covariance_centre(const covariance::Centring<T>& problem, int threads))
+    template <class T> Index matrix_workspace(const covariance::Sets& sets, bool backward);
+    // `centred` gets each set's valid rows less their mean, over the root of their count, and 0 in masked rows.
+    template <class T> void matrix_forward(const covariance::Sets& sets, const T* data, const bool* mask, T* centred, T* out, char* workspace);
+    template <class T> void matrix_backward(const covariance::Sets& sets, const T* centred, const bool* mask, const T* upstream, T* out, char* workspace))
 }  // namespace lowshot

@@ -23,17 +23,16 @@ struct CentredPrototypes {
         by_class_panel(arena.take<T>(round_up(classes, kPanel<T>) * dimensions)),
         by_dimension_panel(gradients ? arena.take<T>(round_up(dimensions, kPanel<T>) * classes) : nullptr) {}
 
-  void prepare(const T* prototypes, int threads) const {
+  // Lays the prototypes out for the products that will be needed.
+  void prepare(const T* prototypes, bool for_distances, int threads) const {
     find_centre(prototypes);
     parallel_for(ceil_div(classes, kPanel<T>), threads_for(16.0 * classes * dimensions, threads), [&](Index panel, int) {
-      const Index first = panel * kPanel<T>, count = lesser<Index>(kPanel<T>, classes - first);
-      T* transposed = by_class_panel + first * dimensions;
-      transpose(count, dimensions, prototypes + first * dimensions, dimensions, transposed, kPanel<T>);
-      for (Index j = 0; j < dimensions; ++j)
-        for_vectors<T>(count, [&](Index c, int lanes) { store(transposed + j * kPanel<T> + c, load(transposed + j * kPanel<T> + c, lanes) - centre[j]); });
-      for (Index c = first; c < first + count; ++c) {
+      const Index first = panel * kPanel<T>, end = lesser(classes, first + kPanel<T>);
+      for (Index c = first; c < end && for_distances; c += kWidth<T>)
+        transpose_centred(prototypes + c * dimensions, int(lesser<Index>(kWidth<T>, end - c)), by_class_panel + first * dimensions + c - first, norms + c);
+      for (Index c = first; c < end && by_dimension_panel; ++c) {
         norms[c] = subtract_centre(prototypes + c * dimensions, [&](Index j, Vec<T> moved) {
-          if (by_dimension_panel) store(by_dimension_panel + (j / kPanel<T> * classes + c) * kPanel<T> + j % kPanel<T>, moved);
+          store(by_dimension_panel + (j / kPanel<T> * classes + c) * kPanel<T> + j % kPanel<T>, moved);
         });
       }
     });
@@ -53,6 +52,27 @@ struct CentredPrototypes {
   }
 
  private:
+  // Makes a vector of each dimension of `count` prototypes, and one of their squared lengths.
+  void transpose_centred(const T* rows, int count, T* panel, T* lengths) const {
+    const Index stride = dimensions;
+    const T* from = centre;
+    Vec<T> squares[kWidth<T>] = {};
+    for_vectors<T>(stride, [&](Index j, int lanes) __attribute__((always_inline)) {
+      Vec<T> square[kWidth<T>];
+      const Vec<T> middle = load(from + j, lanes);
+      LOWSHOT_UNROLL
+      for (int c = 0; c < kWidth<T>; ++c) {
+        square[c] = c < count ? load(rows + c * stride + j, lanes) - middle : Vec<T>{};
+        squares[c] += square[c] * square[c];
+      }
+      transpose_square<T>(square);
+      LOWSHOT_UNROLL
+      for (int d = 0; d < kWidth<T>; ++d)
+        if (d < lanes) store(panel + (j + d) * kPanel<T>, square[d]);
+    });
+    for (int c = 0; c < count; ++c) lengths[c] = lane_sum<T>(squares[c]);
+  }
+
   // The coordinate-wise median of three medians of three prototypes: a few outliers cannot move it.
   void find_centre(const T* prototypes) const {
     auto median = [](Vec<T> a, Vec<T> b, Vec<T> c) {

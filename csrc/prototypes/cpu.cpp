@@ -13,24 +13,30 @@ namespace {
 // For one episode, allocating a workspace takes as long as the arithmetic.
 constexpr Index kStackWorkspace = 1 << 15;
 
-// Many episodes go to a thread each. A few are each split between the threads, in fixed parts
-// whose prototype gradients are then added in order.
+// Many episodes go to a thread each. A few are each split between the threads: by queries, in fixed
+// parts whose prototype gradients are then added in order, or with few queries, inside each pass.
 template <class T>
 struct Plan {
-  int threads, parts;
+  int threads, parts = 1, inner_threads = 1;
   std::vector<CentredPrototypes<T>> prepared;
   std::vector<TileBuffers<T>> buffers;
   std::vector<T*> gradient_parts;
 
   Plan(Arena& arena, const Shape& shape, Index k, bool gradients) {
     const Index cells = shape.classes * shape.dimensions;
-    threads = threads_for(0.25 * shape.episodes * shape.queries * (cells + 64 * shape.classes), shape.threads);
-    const bool whole_episodes = shape.episodes >= 4 * threads || shape.episodes % threads == 0 || (shape.episodes >= threads && shape.queries < 64);
-    const Index affordable = gradients ? 2 + (Index(1) << 26) / cells : threads;
-    parts = whole_episodes ? 1 : int(lesser<Index>(lesser<Index>(threads, affordable), ceil_div(shape.queries, 8)));
-    threads = parts > 1 ? parts : int(lesser<Index>(threads, shape.episodes));
+    threads = threads_for(0.25 * shape.episodes * (shape.queries + 2) * (cells + 64 * shape.classes), shape.threads);
+    // Sharing a pass moves data between cores, which pays only for many prototypes.
+    const bool large = cells >= (shape.direct() ? 1 << 19 : 1 << 16);
+    if (shape.episodes >= 4 * threads || shape.episodes % threads == 0 || (shape.queries < 64 && !large && shape.episodes >= threads)) {
+      threads = int(lesser<Index>(threads, shape.episodes));
+    } else if (large && shape.queries <= lesser<Index>(lesser(shape.classes, shape.dimensions), kMostTileRows)) {
+      inner_threads = threads, threads = 1;
+    } else {
+      const Index affordable = gradients ? 2 + (Index(1) << 26) / cells : threads;
+      threads = parts = int(lesser<Index>(lesser<Index>(threads, affordable), ceil_div(shape.queries, 8)));
+    }
     for (int worker = 0; worker < threads; ++worker) {
-      buffers.emplace_back(arena, shape, k);
+      buffers.emplace_back(arena, shape, k, gradients);
       if (parts == 1 || worker == 0) prepared.emplace_back(arena, shape, gradients);
       else if (gradients) gradient_parts.push_back(arena.take<T>(cells));
     }
@@ -57,14 +63,23 @@ void prototypes_run(const Problem<T>& problem, char* workspace) {
 
   parallel_for(shape.episodes, plan.parts > 1 ? 1 : plan.threads, [&](Index episode, int worker) {
     const CentredPrototypes<T>& prepared = plan.prepared[worker];
-    if (!shape.direct() && !(gradients && problem.head == Head::topk)) prepared.prepare(problem.prototypes + episode * cells, plan.parts);
+    if (!shape.direct() && !(gradients && problem.head == Head::topk))
+      prepared.prepare(problem.prototypes + episode * cells, !(gradients && problem.distances), plan.parts * plan.inner_threads);
     T* gradient = gradients ? problem.prototype_gradient + episode * cells : nullptr;
     parallel_for(plan.parts, plan.parts, [&](Index part, int) {
-      const Sweep<T> sweep(problem, episode, prepared, plan.buffers[worker + part], gradients && part ? plan.gradient_parts[part - 1] : gradient);
+      const Sweep<T> sweep(problem, episode, prepared, plan.buffers[worker + part], gradients && part ? plan.gradient_parts[part - 1] : gradient,
+                           plan.inner_threads);
       sweep.run(episode * shape.queries + shape.queries * part / plan.parts, episode * shape.queries + shape.queries * (part + 1) / plan.parts);
     });
-    for (const T* part : plan.gradient_parts)
-      for_vectors<T>(cells, [&](Index j, int count) { store(gradient + j, load(gradient + j, count) + load(part + j, count), count); });
+    if (plan.gradient_parts.empty()) return;
+    const Runs shares(cells, threads_for(4.0 * cells, plan.parts));
+    parallel_for(shares.count, plan.parts, [&](Index share, int) {
+      T* to = gradient + shares[share].first;
+      for (const T* part : plan.gradient_parts) {
+        const T* from = part + shares[share].first;
+        for_vectors<T>(shares[share].size(), [=](Index j, int count) { store(to + j, load(to + j, count) + load(from + j, count), count); });
+      }
+    });
   });
 }
 

@@ -8,42 +8,59 @@
 
 namespace lowshot::LOWSHOT_ISA {
 
+constexpr Index kMostTileRows = 192;
+
 template <class T>
 struct TileBuffers {
   Index rows, stride, centred_stride;
-  T *tile, *weights, *centred, *norms, *class_weights;
+  T *tile, *weights;
+  T *centred, *panels;  // the centred queries by rows, and packed for the prototypes' gradient
+  T *norms, *class_weights;
   Neighbour<T>* heap;
 
-  TileBuffers(Arena& arena, const prototypes::Shape& shape, Index k)
-      : rows(lesser(shape.queries, shape.direct() ? 8 : greater<Index>(24, lesser<Index>(192, (1 << 21) / shape.classes / 6 * 6)))),
+  TileBuffers(Arena& arena, const prototypes::Shape& shape, Index k, bool gradients)
+      : rows(tile_rows(shape)),
         stride(padded_stride<T>(round_up(shape.classes, kWidth<T>))),
         centred_stride(shape.direct() ? 0 : padded_stride<T>(shape.dimensions)),
         tile(arena.take<T>(rows * stride)),
         weights(arena.take<T>(stride)),
         centred(arena.take<T>(rows * centred_stride)),
+        panels(gradients ? arena.take<T>(rows * round_up(centred_stride, kPanel<T>)) : nullptr),
         norms(arena.take<T>(rows)),
         class_weights(arena.take<T>(stride)),
         heap(arena.take<Neighbour<T>>(k)) {}
+
+  // Each tile is a pass over the prototypes. Where they fit in L2, the tile should fit beside them.
+  static Index tile_rows(const prototypes::Shape& shape) {
+    if (shape.direct()) return lesser<Index>(shape.queries, 8);
+    const Index cached = (128 << 10) / sizeof(T) / shape.dimensions;
+    const Index most = lesser<Index>(lesser<Index>(kMostTileRows, greater(cached, shape.classes)), (1 << 21) / shape.classes);
+    return lesser(shape.queries, greater<Index>(24, most / 6 * 6));
+  }
 };
 
 template <class T>
 class Sweep {
  public:
-  // `gradient` is where this sweep's share of the prototypes' gradient goes.
-  Sweep(const prototypes::Problem<T>& given, Index episode, const CentredPrototypes<T>& prepared, const TileBuffers<T>& buffers, T* gradient)
+  // `gradient` is where this sweep's share of the prototypes' gradient goes. With more than one
+  // thread, each pass over the prototypes is shared out.
+  Sweep(const prototypes::Problem<T>& given, Index episode, const CentredPrototypes<T>& prepared, const TileBuffers<T>& buffers, T* gradient,
+        int thread_count)
       : problem(given), classes(given.shape.classes), dimensions(given.shape.dimensions), direct(given.shape.direct()),
-        prototypes(given.prototypes + episode * classes * dimensions), moved(prepared), work(buffers), prototype_gradient(gradient) {}
+        prototypes(given.prototypes + episode * classes * dimensions), moved(prepared), work(buffers), prototype_gradient(gradient), threads(thread_count) {}
 
   void run(Index begin, Index end) const {
     using prototypes::Head;
     const bool backward = problem.query_gradient;
-    if (backward) std::fill_n(prototype_gradient, classes * dimensions, T(0));
+    if (backward && (!direct || problem.head == Head::topk))
+      for_runs(classes, kClassRun, [&](Index c, Index count) { std::fill_n(prototype_gradient + c * dimensions, count * dimensions, T(0)); });
     if (backward && problem.head == Head::topk) return topk_gradients(begin, end);
     if (backward && !direct) std::fill_n(work.class_weights, classes, T(0));
 
     const bool distances_saved = backward && problem.distances;
-    for (Index first = begin; first < end; first += work.rows) {
-      const Index rows = lesser(work.rows, end - first);
+    const Index step = direct ? work.rows : lesser(work.rows, round_up(ceil_div(end - begin, ceil_div(end - begin, work.rows)), 6));
+    for (Index first = begin; first < end; first += step) {
+      const Index rows = lesser(step, end - first);
       if (!direct) centre_queries(first, rows);
       if (!distances_saved) find_distances(first, rows);
       for (Index i = 0; i < rows; ++i) {
@@ -55,14 +72,14 @@ class Sweep {
         else head.scores();
         if (backward) keep_weights(first + i, i, distances);
       }
-      if (backward) add_gradients(first, rows);
+      if (backward) add_gradients(first, rows, first == begin, first + rows == end);
     }
-    if (backward && !direct) add_prototypes_own_terms();
   }
 
  private:
   // |q|^2 + |p|^2 - 2 q.p has lost too many digits when it is below this share of |q|^2 + |p|^2.
   static constexpr T kCancelled = T(1) / 8;
+  static constexpr Index kClassRun = 60;  // classes in one task
 
   const prototypes::Problem<T>& problem;
   const Index classes, dimensions;
@@ -71,10 +88,19 @@ class Sweep {
   const CentredPrototypes<T>& moved;
   const TileBuffers<T>& work;
   T* const prototype_gradient;
+  const int threads;
 
   T* tile_row(Index i) const { return work.tile + i * work.stride; }
   const T* query(Index row) const { return problem.queries + row * dimensions; }
   T* query_gradient(Index row) const { return problem.query_gradient + row * dimensions; }
+
+  // Calls body(first, count) over [0, size), `step` at a time.
+  template <class Body>
+  void for_runs(Index size, Index step, Body body) const {
+    parallel_for(ceil_div(size, step), threads, [&](Index run, int) { body(run * step, lesser(step, size - run * step)); });
+  }
+
+  Index share_of(Index size) const { return round_up(ceil_div(size, threads), greater(kPanel<T>, kSymmetricTile<T>)); }
 
   void centre_queries(Index first, Index rows) const {
     for (Index i = 0; i < rows; ++i) {
@@ -84,10 +110,14 @@ class Sweep {
   }
 
   void find_distances(Index first, Index rows) const {
-    if (direct) return direct_distances(query(first), rows, prototypes, classes, dimensions, work.tile, work.stride);
-    for (Index c = 0; c < classes; c += kPanel<T>)
-      gemm<T>(rows, round_up(lesser<Index>(kPanel<T>, classes - c), kWidth<T>), dimensions, {work.centred, work.centred_stride},
-              {moved.by_class_panel + c * dimensions, kPanel<T>}, {work.tile + c, work.stride, -2});
+    if (direct)
+      return for_runs(classes, kClassRun, [&](Index c, Index count) {
+        direct_distances(query(first), rows, prototypes + c * dimensions, count, dimensions, work.tile + c, work.stride);
+      });
+    for_runs(classes, share_of(classes), [&](Index c, Index count) {
+      gemm_packed<T>(rows, round_up(count, kWidth<T>), dimensions, {work.centred, work.centred_stride}, moved.by_class_panel + c * dimensions,
+                     {work.tile + c, work.stride, -2});
+    });
     for (Index i = 0; i < rows; ++i) {
       T *row = tile_row(i), own = work.norms[i];
       for_vectors<T>(classes, [&](Index c, int count) __attribute__((always_inline)) {
@@ -105,40 +135,53 @@ class Sweep {
   void keep_weights(Index row, Index i, const T* distances) const {
     T *weights = work.weights, *kept = tile_row(i), *class_weights = work.class_weights;
     if (direct) return for_vectors<T>(classes, [&](Index c, int count) { store(kept + c, load(weights + c, count)); });
-    T *gradient = query_gradient(row), own = work.norms[i];
-    std::fill_n(gradient, dimensions, T(0));
+    const T own = work.norms[i], *norms = moved.norms;
+    auto limit = [&](Index c, int count) { return (load(norms + c, count) + own) * kCancelled; };
+    unsigned any_cancels = 0;
     const T total = row_sum<T>(classes, [&](Index c, int count) __attribute__((always_inline)) {
-      const Vec<T> limit = (load(moved.norms + c, count) + own) * kCancelled;
-      for (unsigned redo = lanes_not_at_least<T>(load(distances + c, count), limit, count); redo; redo &= redo - 1) {
-        const Index which = c + __builtin_ctz(redo);
-        add_pair_gradient(query(row), prototypes + which * dimensions, dimensions, weights[which], gradient, prototype_gradient + which * dimensions);
-        weights[which] = 0;
-      }
-      const Vec<T> weight = load(weights + c, count);
-      store(kept + c, weight);
+      any_cancels |= lanes_not_at_least<T>(load(distances + c, count), limit(c, count), count);
+      const Vec<T> weight = load(distances + c, count) >= limit(c, count) ? load(weights + c, count) : Vec<T>{};
       store(class_weights + c, load(class_weights + c, count) + weight, count);
       return weight;
     });
+    T* gradient = query_gradient(row);
     const T* centred = work.centred + i * work.centred_stride;
-    for_vectors<T>(dimensions, [&](Index j, int count) { store(gradient + j, load(gradient + j, count) + load(centred + j) * total, count); });
+    for_vectors<T>(dimensions, [=](Index j, int count) { store(gradient + j, load(centred + j) * total, count); });
+    if (any_cancels)
+      for_vectors<T>(classes, [&](Index c, int count) {
+        for (unsigned redo = lanes_not_at_least<T>(load(distances + c, count), limit(c, count), count); redo; redo &= redo - 1) {
+          const Index which = c + __builtin_ctz(redo);
+          add_pair_gradient(query(row), prototypes + which * dimensions, dimensions, weights[which], gradient, prototype_gradient + which * dimensions);
+          weights[which] = 0;
+        }
+      });
+    for_vectors<T>(classes, [=](Index c, int count) { store(kept + c, load(weights + c, count)); });
   }
 
-  void add_gradients(Index first, Index rows) const {
+  void add_gradients(Index first, Index rows, bool is_first, bool is_last) const {
     if (direct)
-      return direct_gradients(query(first), rows, prototypes, classes, dimensions, work.tile, work.stride, query_gradient(first), prototype_gradient);
+      return for_runs(dimensions, share_of(dimensions), [&](Index j, Index count) {
+        direct_gradients(query(first) + j, rows, prototypes + j, classes, count, dimensions, work.tile, work.stride, !is_first,
+                         query_gradient(first) + j, prototype_gradient + j);
+      });
     const View<T> weights{work.tile, work.stride};
+    for_runs(dimensions, share_of(dimensions), [&](Index j, Index count) {
+      gemm_packed<T>(rows, count, classes, weights, moved.by_dimension_panel + j * classes, {query_gradient(first) + j, dimensions, -1, true});
+    });
     for (Index j = 0; j < dimensions; j += kPanel<T>)
-      gemm<T>(rows, lesser<Index>(kPanel<T>, dimensions - j), classes, weights, {moved.by_dimension_panel + j * classes, kPanel<T>},
-              {query_gradient(first) + j, dimensions, -1, true});
-    gemm<T>(classes, dimensions, rows, weights.transposed(), {work.centred, work.centred_stride}, {prototype_gradient, dimensions, -1, true});
+      copy_rows(rows, round_up(lesser<Index>(kPanel<T>, dimensions - j), kWidth<T>), work.centred + j, work.centred_stride, work.panels + j * rows, kPanel<T>);
+    for_runs(classes, kClassRun, [&](Index c, Index count) {
+      if (is_last) add_prototypes_own_terms(c, count);
+      gemm_packed<T>(count, dimensions, rows, weights.transposed().from(c, 0), work.panels, {prototype_gradient + c * dimensions, dimensions, -1, true});
+    });
   }
 
-  void add_prototypes_own_terms() const {
-    for (Index c = 0; c < classes; ++c) {
-      const T weight = work.class_weights[c], *prototype = prototypes + c * dimensions;
+  void add_prototypes_own_terms(Index first, Index size) const {
+    for (Index c = first; c < first + size; ++c) {
+      const T weight = work.class_weights[c], *prototype = prototypes + c * dimensions, *centre = moved.centre;
       T* gradient = prototype_gradient + c * dimensions;
-      for_vectors<T>(dimensions, [&](Index j, int count) {
-        store(gradient + j, load(gradient + j, count) + (load(prototype + j, count) - load(moved.centre + j, count)) * weight, count);
+      for_vectors<T>(dimensions, [=](Index j, int count) {
+        store(gradient + j, load(gradient + j, count) + (load(prototype + j, count) - load(centre + j, count)) * weight, count);
       });
     }
   }

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from lowshot_ext._backends import Backend, choose_backend, require_kernel
-from lowshot_ext._derivatives import shaped_like
-from lowshot_ext._precision import exact_matmul
+from lowshot_ext._derivatives import differentiable_gradients, shaped_like
 from lowshot_ext._validation import check_real, working_dtype
 from lowshot_ext.covariance import native, torch_backend
 from lowshot_ext.covariance.pairs import Side, row_sets
@@ -16,6 +15,11 @@ from lowshot_ext.covariance.pairs import Side, row_sets
 def _checked(x: Tensor, mask: Tensor | None) -> Side:
     check_real("x", x, "[..., n, D]", 2)
     return row_sets("x", x, "mask", mask, working_dtype(x))
+
+
+def _in_torch(x: Tensor, mask: Tensor | None) -> Tensor:
+    rows = _checked(x, mask)
+    return torch_backend.covariance(rows).view(*rows.batch, x.shape[-1], x.shape[-1])
 
 
 def _kernels(backend: str, x: Tensor) -> Any:
@@ -34,26 +38,16 @@ class CovarianceFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, mask: Tensor | None = None, backend: str = "native") -> Tensor:
         rows = _checked(x, mask)
         ctx.kernels = _kernels(backend, x)
-        centred = ctx.kernels.centre_rows(rows.data, rows.mask)
-        ctx.save_for_backward(x, mask, centred)
-        ctx.batch = rows.batch
-        return ctx.kernels.gram(centred.view(*rows.batch, *x.shape[-2:]))
+        out, centred = ctx.kernels.matrix_forward(rows.data, rows.mask, list(rows.batch))
+        ctx.save_for_backward(x, mask, rows.mask, centred)
+        return out
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        x, mask, centred = ctx.saved_tensors
-        multiply = ctx.kernels.multiply
+        x, mask, flat_mask, centred = ctx.saved_tensors
         if torch.is_grad_enabled():
-            rows, multiply = _checked(x, mask), exact_matmul
-            centred = torch_backend.centred(rows.data, rows.mask).to(centred.dtype)
-        both = (upstream[0] + upstream[0].mT).reshape(centred.shape[0], x.shape[-1], x.shape[-1])
-        gradient = multiply(centred, both)
-        if mask is None:
-            gradient = gradient.mul_(x.shape[-2] ** -0.5)
-        else:
-            count = mask.sum(-1).clamp(min=1).expand(ctx.batch).reshape(-1, 1, 1)
-            gradient = gradient.mul_(count.to(gradient.dtype).rsqrt())
-        return shaped_like(gradient.view(*ctx.batch, *x.shape[-2:]), x), None, None
+            return *differentiable_gradients(_in_torch, upstream[0], x, mask), None
+        return shaped_like(ctx.kernels.matrix_backward(centred, flat_mask, upstream[0]), x), None, None
 
 
 def covariance(x: Tensor, *, mask: Tensor | None = None, backend: Backend = "auto") -> Tensor:
@@ -68,6 +62,5 @@ def covariance(x: Tensor, *, mask: Tensor | None = None, backend: Backend = "aut
     """
     chosen = choose_backend("covariance", backend, x)
     if chosen == "torch":
-        rows = _checked(x, mask)
-        return torch_backend.covariance(rows).view(*rows.batch, x.shape[-1], x.shape[-1])
+        return _in_torch(x, mask)
     return CovarianceFunction.apply(x, mask, chosen)

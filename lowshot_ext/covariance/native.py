@@ -1,5 +1,6 @@
 """Calls the compiled covariance kernels. csrc/covariance/problem.h describes the arrays."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,7 +8,6 @@ from torch import Tensor
 
 from lowshot_ext._kernel import kernel
 from lowshot_ext._native import C, dense, dense_or_none, large, run_beside, workspace
-from lowshot_ext._precision import exact_matmul
 
 
 def _forward_outputs(
@@ -65,17 +65,25 @@ def distance_backward(
     return gradient
 
 
-@kernel(lambda rows, mask: rows.new_empty(rows.shape))
-def centre_rows(rows: Tensor, mask: Tensor | None) -> Tensor:
-    """Rows z with z' z as their covariance, centred in float64. Masked rows are zero."""
-    centred = large(rows.new_empty(rows.shape))
-    is_double = rows.dtype == torch.float64
-    C.covariance_centre(is_double, dense(rows), dense_or_none(mask), *rows.shape, centred, torch.get_num_threads())
-    return centred
+def _matrix_outputs(rows: Tensor, _mask: Any, batch: list[int]) -> tuple[Tensor, Tensor]:
+    return rows.new_empty(*batch, rows.shape[2], rows.shape[2]), rows.new_empty(*batch, *rows.shape[1:])
 
 
-def gram(centred: Tensor) -> Tensor:
-    return exact_matmul(centred.mT, centred)
+@kernel(_matrix_outputs)
+def matrix_forward(rows: Tensor, mask: Tensor | None, batch: list[int]) -> tuple[Tensor, Tensor]:
+    """Each set's covariance, and rows z with z' z as that covariance. Masked rows of z are zero."""
+    out, centred = _matrix_outputs(rows, None, batch)
+    is_double, sets = rows.dtype == torch.float64, (*rows.shape, torch.get_num_threads())
+    scratch = workspace(C.matrix_workspace(is_double, sets, False), rows)
+    C.matrix_forward(is_double, sets, dense(rows), dense_or_none(mask), large(centred), large(out), scratch)
+    return out, centred
 
 
-multiply = exact_matmul
+@kernel(lambda centred, *_: centred.new_empty(centred.shape))
+def matrix_backward(centred: Tensor, mask: Tensor | None, upstream: Tensor) -> Tensor:
+    gradient = large(centred.new_empty(centred.shape))
+    *batch, rows, dimensions = centred.shape
+    is_double, sets = centred.dtype == torch.float64, (math.prod(batch), rows, dimensions, torch.get_num_threads())
+    scratch = workspace(C.matrix_workspace(is_double, sets, True), centred)
+    C.matrix_backward(is_double, sets, dense(centred), dense_or_none(mask), dense(upstream), gradient, scratch)
+    return gradient

@@ -112,3 +112,16 @@ def multiply(centred: Tensor, square: Tensor) -> Tensor:
     programs = tile_count(*centred.shape, _TILE, _TILE)  # type: ignore[call-arg]
     launch(_multiply, programs, dense(centred), dense(square), out, *centred.shape[1:], _TILE, _STEP)
     return out
+
+
+def matrix_forward(rows: Tensor, mask: Tensor | None, batch: list[int]) -> tuple[Tensor, Tensor]:
+    centred = centre_rows(rows, mask).view(*batch, *rows.shape[1:])
+    return gram(centred), centred
+
+
+def matrix_backward(centred: Tensor, mask: Tensor | None, upstream: Tensor) -> Tensor:
+    *_, rows, dimensions = centred.shape
+    both = (upstream + upstream.mT).reshape(-1, dimensions, dimensions)
+    gradient = multiply(centred.view(-1, rows, dimensions), both)
+    scale = rows**-0.5 if mask is None else mask.sum(-1).clamp(min=1).to(gradient.dtype).rsqrt()[:, None, None]
+    return gradient.mul_(scale).view(centred.shape)

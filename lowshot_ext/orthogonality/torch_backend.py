@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowshot_ext._precision import exact_matmul
 from lowshot_ext._validation import working_dtype
 from lowshot_ext.orthogonality.geometry import Geometry, layer_shape
 
@@ -22,12 +21,21 @@ def split_phases(weight: Tensor, layout: Geometry) -> Tensor:
     return matrices.transpose(1, 2) if matrices.shape[2] < filters else matrices
 
 
+def _gram(rows: Tensor) -> Tensor:
+    """Keeps its input's precision inside an autocast region."""
+    device = rows.device.type
+    if not torch.is_autocast_enabled(device):
+        return rows @ rows.mT
+    with torch.autocast(device, enabled=False):
+        return rows @ rows.mT
+
+
 def penalty(weight: Tensor, layout: Geometry) -> Tensor:
     matrices = split_phases(weight.to(working_dtype(weight)), layout)
     identity = torch.eye(matrices.shape[1], dtype=matrices.dtype, device=weight.device)
     lags = [2 * taps - 1 for taps in matrices.shape[3:]]
     if math.prod(lags) == 1:
-        return (exact_matmul(matrices.flatten(2), matrices.flatten(2).mT) - identity).square().sum()
+        return (_gram(matrices.flatten(2)) - identity).square().sum()
     spectrum = torch.fft.rfftn(matrices, lags, (3, 4, 5)).permute(5, 3, 4, 0, 1, 2).contiguous()
     residual = spectrum @ spectrum.mH - identity
     squares = torch.view_as_real(residual).square().flatten(1).sum(1)

@@ -42,13 +42,31 @@ class Ops:
         return call
 
 
+def _on_target(target):
+    before = C.active_isa()
+    if target.startswith("cpu-native"):
+        C.select_isa(target.rsplit("-", 1)[1])
+    yield Ops(target)
+    C.select_isa(before)
+
+
 @pytest.fixture(params=TARGETS)
 def ops(request):
-    before = C.active_isa()
-    if request.param.startswith("cpu-native"):
-        C.select_isa(request.param.rsplit("-", 1)[1])
-    yield Ops(request.param)
-    C.select_isa(before)
+    yield from _on_target(request.param)
+
+
+@pytest.fixture(params=[target for target in TARGETS if target.startswith("cpu-native")])
+def native_ops(request):
+    """For shapes that are chosen by how the CPU kernels share out their work."""
+    yield from _on_target(request.param)
+
+
+@pytest.fixture(params=[1, 2, 5], ids="{} threads".format)
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(params=[torch.float32, torch.float64], ids=["float32", "float64"])

@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
 
-from lowshot_ext import OrthogonalityPenalty
+from lowshot_ext import OrthogonalityPenalty, orthogonality_penalty
 from tests.ops import oracles
 from tests.ops.helpers import assert_matches, value_and_gradients
 
@@ -50,6 +51,19 @@ def check_layer(ops, dtype, shape, stride=1, dilation=1, groups=1):
 )
 def test_equals_the_explicit_matrix(ops, dtype, shape, settings):
     check_layer(ops, dtype, shape, **settings)
+
+
+@pytest.mark.parametrize(
+    ("shape", "stride"),
+    [((130, 101, 3, 3), 1), ((67, 300, 2, 3), 1), ((290, 270, 2), 1), ((150, 25, 3, 3), 2), ((273, 530, 1), 1)],
+)
+def test_shapes_of_several_tiles_and_threads(native_ops, threads, dtype, shape, stride):
+    """Too large for the explicit matrix, so the oracle is the torch backend, which is checked against it."""
+    weight = torch.randn(shape, dtype=dtype) / math.prod(shape[1:]) ** 0.5
+    oracle = functools.partial(orthogonality_penalty, stride=stride, backend="torch")
+    assert_matches(lambda w: native_ops.orthogonality_penalty(w, stride), oracle, weight)
+    expected = oracle(weight.double()).item()
+    assert native_ops.orthogonality_penalty(weight, stride).item() == pytest.approx(expected, rel=2e-5)
 
 
 @given(

@@ -53,6 +53,14 @@ def test_shapes_of_several_tiles_and_threads(ops, shape):
     check_all_heads(ops, torch.randn(episodes, rows, dimensions), torch.randn(episodes, classes, dimensions), 0.05)
 
 
+@pytest.mark.parametrize("shape", [(1, 30, 250, 290), (3, 14, 270, 259), (1, 3, 1030, 515), (1, 200, 20, 1300)])
+def test_few_episodes_of_several_tiles_are_shared_between_threads(native_ops, threads, shape):
+    episodes, rows, classes, dimensions = shape
+    queries, prototypes = torch.randn(episodes, rows, dimensions), torch.randn(episodes, classes, dimensions)
+    queries[:, 1] = prototypes[:, -2] + 0.01  # a pair that cancels
+    check_all_heads(native_ops, queries, prototypes, 0.005)
+
+
 @CLASSES
 @pytest.mark.parametrize(("size", "offset"), [(1, 1000), (1e-12, 0), (1e12, 0)])
 def test_offset_and_scale_keep_relative_accuracy(ops, dtype, classes, size, offset):
