@@ -5,6 +5,7 @@
 // unreduced rest hides nothing larger. Without that proof it runs on, and is then exact.
 #pragma once
 
+#include "covariance/jacobi.h"
 #include "covariance/tridiagonal.h"
 
 namespace lowshot::covariance {
@@ -40,14 +41,25 @@ struct Eigensolver {
     // Scale to order 1, so that no square below overflows or vanishes.
     const double peak = block.largest_stored(padded, [&](int i, int j) { return fabs(row(i)[j]); });
     const double shrink = 1 / greater(peak, 1e-300);
-    double unreduced = block.sum_stored(padded, [&](int i, int j) {
+    const double squares = block.sum_stored(padded, [&](int i, int j) {
       const double entry = row(i)[j] *= shrink;
       return entry * entry * (j > i ? 2.0 : j == i ? 1.0 : 0.0);
     });
-    if (!(unreduced < INFINITY)) return -1;
-    if (unreduced == 0) return 0;
-    unreduced *= 1 + 1e-13 * size;  // covers the rounding in what is subtracted from it
+    if (!(squares < INFINITY)) return -1;
+    if (squares == 0) return 0;
+    if (size <= kMostJacobi) block.once([&] { jacobi_eigenpairs(matrix, stride, size, wanted, scratch.factors, pairs); });
+    else reduce_and_solve(block, size, wanted, squares, tolerance);
+    block.each(0, wanted, [&](int v) { pairs.values[v] /= shrink; });
+    return wanted;
+  }
 
+  LOWSHOT_KERNEL double* row(int i) const { return matrix + Index(i) * stride; }
+
+ private:
+  template <class Block>
+  LOWSHOT_KERNEL void reduce_and_solve(Block& block, int size, int wanted, double squares, double tolerance) const {
+    const int padded = round_up(size, kTile);
+    double unreduced = squares * (1 + 1e-13 * size);  // covers the rounding in what is subtracted from it
     block.each(0, padded, [&](int j) { previous[j] = correction[j] = product[j] = off[j] = 0; });
     int reduced = 0;
     for (bool done = false; !done;) {
@@ -65,13 +77,8 @@ struct Eigensolver {
     block.each_cell(wanted, padded - filled, [&](int v, int j) { pairs.vectors[Index(v) * stride + filled + j] = 0; });
     for (int k = reduced - 2; k >= 0; --k)
       block.subtract_projections(pairs.vectors, wanted, stride, row(k), k / kTile * kTile, padded);
-    block.each(0, wanted, [&](int v) { pairs.values[v] /= shrink; });
-    return wanted;
   }
 
-  LOWSHOT_KERNEL double* row(int i) const { return matrix + Index(i) * stride; }
-
- private:
   // Adds row k to the tridiagonal matrix and returns the squared Frobenius norm that this explains.
   // Row k keeps its reflector x, for I - x x'. Applying it to the rest waits for the next row's pass.
   template <class Block>

@@ -128,6 +128,11 @@ def check_norm(ops, a, m):
     assert torch.linalg.matrix_norm(gradient.double(), 2) <= 1 + 1e-5
 
 
+@given(st.lists(st.sampled_from([0, 1e-9, 0.3, 1, 1 + 1e-9, -1, -2]), min_size=1, max_size=7), st.integers(1, 7))
+def test_random_tiny_matrices_with_repeated_eigenvalues(ops, dtype, values, m):
+    check_norm(ops, with_spectrum(values, dtype), m)
+
+
 def test_twelve_equal_top_eigenvalues(ops, dtype):
     values = torch.cat([torch.ones(12), 1 / torch.arange(2.0, 290)]).double()
     check_norm(ops, with_spectrum(values, dtype), 10)
