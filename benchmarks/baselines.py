@@ -92,7 +92,7 @@ def penalty_toom_cook(weight: Tensor, evaluate: Tensor, interpolate: Tensor) -> 
 
 
 def means_one_hot(x: Tensor, labels: Tensor, classes: int) -> Tensor:
-    members = F.one_hot(labels, classes).mT.to(x.dtype)
+    members = (labels == torch.arange(classes, device=x.device)[:, None]).to(x.dtype)
     return members / members.sum(-1, keepdim=True).clamp(min=1) @ x
 
 

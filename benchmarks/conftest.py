@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.fx.experimental._config
 
 import lowshot_ext
 from benchmarks import results
@@ -32,6 +33,8 @@ def pytest_configure(config):
     config.stash[MEASURED] = {}
     # Past its limit on variants of one function, torch.compile would quietly run it uncompiled.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
+    # Sizes that happen to be equal in a sweep's first shape must not be compiled as one.
+    torch.fx.experimental._config.use_duck_shape = False
 
 
 def pytest_generate_tests(metafunc):

@@ -15,6 +15,8 @@ def distance(pairs, n, k, dimensions, suite="main", **options):
         others["eigvalsh"] = baselines.distance_eigvalsh
     if suite != "sweep":
         others["textbook SVD"] = baselines.distance_svd
+    else:
+        options["compiled"] = list(others)
     if HAS_CUPY:
         others["QR form, CuPy eigh"] = partial(baselines.distance_qr, eigh=baselines.cupy_eigh)
     return Case(
@@ -57,7 +59,8 @@ def norm(count, dimensions, suite="main"):
         return [(a + a.mT).to(setting.device).requires_grad_()]
 
     others = {"eigvalsh": baselines.ky_fan_eigvalsh} | ({"CuPy eigh": baselines.ky_fan_cupy} if HAS_CUPY else {})
-    return Case("ky_fan_norm", f"{count} random matrices, D = {dimensions}", inputs, ext.ky_fan_norm, others, (), suite)
+    work, compiled = f"{count} random matrices, D = {dimensions}", ["eigvalsh"] * (suite == "sweep")
+    return Case("ky_fan_norm", work, inputs, ext.ky_fan_norm, others, compiled, suite)
 
 
 def matrix(sets, rows, dimensions, suite="main"):
@@ -92,7 +95,7 @@ CASES = [
     *(distance(*sizes, "sweep") for sizes in CORNERS),
     *(distance(*s, "sweep") for s in random_sizes("distance", solvable, (1, 1000), (4, 200), (4, 200), (64, 2048))),
     *(
-        stored(f"{p} against {k} rows, D = {d}", partial(white, p, k, d), suite="sweep")
+        stored(f"{p} against {k} rows, D = {d}", partial(white, p, k, d), suite="sweep", compiled=["eigvalsh"])
         for p, k, d in random_sizes("stored", lambda p, k, d: p * d**3 < 1.5e9, (1, 300), (2, 400), (8, 1100))
     ),
     *(norm(*s, "sweep") for s in random_sizes("norm", lambda p, d: p * d**3 < 1.5e9, (1, 1000), (2, 1100))),

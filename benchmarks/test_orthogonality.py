@@ -23,6 +23,9 @@ def layer(filters, channels, size, stride=1, groups=1, suite="main", **options):
     if suite == "main":
         others["38 bare GEMMs"] = Plain(lambda *inputs: torch.bmm(*inputs[3:5], out=inputs[5]), floor=True)
 
+    if suite == "sweep":
+        options["compiled"] = list(others)
+
     def inputs(setting):
         operands = torch.randn(3, 38 * (suite == "main"), filters, filters, device=setting.device)
         matrices = [matrix.to(setting.device) for matrix in baselines.TOOM_COOK]

@@ -112,6 +112,7 @@ class RowHead {
 
   void topk(Neighbour<T>* heap) const {
     const Index k = problem.k;
+    if (classes <= lesser<Index>(32, 8 * k)) return topk_by_rank();
     auto neighbour = [&](Index c) { return Neighbour<T>{distances[c] == distances[c] ? distances[c] : T(INFINITY), c}; };
     for (Index c = 0; c < k; ++c) heap[c] = neighbour(c);
     std::make_heap(heap, heap + k);
@@ -123,7 +124,7 @@ class RowHead {
       }
     });
     std::sort(heap, heap + k);
-    for (Index i = 0; i < k; ++i) problem.out[row * k + i] = distances[heap[i].index], problem.nearest[row * k + i] = heap[i].index;
+    for (Index i = 0; i < k; ++i) write_neighbour(i, heap[i].index);
   }
 
  private:
@@ -142,6 +143,29 @@ class RowHead {
       return derivative * (best - load(distances + c, count));
     });
     if (problem.scale_gradient) problem.scale_gradient[row] = by_scale;
+  }
+
+  void write_neighbour(Index place, Index c) const { problem.out[row * problem.k + place] = distances[c], problem.nearest[row * problem.k + place] = c; }
+
+  // Among a few classes, counting those that come before each one beats a heap, whose branches cannot be predicted.
+  void topk_by_rank() const {
+    const Vec<T> infinity = splat(T(INFINITY));
+    T* keys = weights;
+    for_vectors<T>(classes, [&](Index c, int count) {
+      const Vec<T> distance = load(distances + c, count);
+      store(keys + c, first_lanes<T>(count) & (distance == distance) ? distance : infinity);
+    });
+    int ranked[32];
+    for (int c = 0, size = int(classes); c < size; ++c) {
+      const Vec<T> key = splat(keys[c]);
+      unsigned nearer = 0, farther = 0;
+      for (int at = 0; at < size; at += kWidth<T>) {
+        nearer |= lanes_not_at_least<T>(load(keys + at), key, kWidth<T>) << at;
+        farther |= lanes_not_at_least<T>(key, load(keys + at), kWidth<T>) << at;
+      }
+      ranked[__builtin_popcount(nearer | (~farther & ((1u << c) - 1)))] = c;
+    }
+    for (Index i = 0; i < problem.k; ++i) write_neighbour(i, ranked[i]);
   }
 
   void replace_farthest(Neighbour<T>* heap, Neighbour<T> next) const {

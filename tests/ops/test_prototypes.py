@@ -154,6 +154,17 @@ def test_topk_is_nearest_first(ops, dtype, k):
     torch.testing.assert_close(distances.double(), expected.values, rtol=1e-5, atol=0)
 
 
+@given(st.integers(1, 40), st.integers(1, 40), st.integers(0, 999))
+def test_random_ties_go_to_the_lower_index_and_nan_comes_last(native_ops, dtype, classes, k, seed):
+    torch.manual_seed(seed)
+    queries, prototypes = (torch.randint(3, (rows, 2)).to(dtype) for rows in (11, classes))
+    prototypes[seed % classes, 0] = torch.nan
+    expected = (queries[:, None] - prototypes).square().sum(-1).sort(stable=True)
+    distances, nearest = native_ops.prototype_topk(queries, prototypes, min(k, classes))
+    assert torch.equal(nearest, expected.indices[:, :k])
+    torch.testing.assert_close(distances, expected.values[:, :k], equal_nan=True)
+
+
 def test_soft_targets_get_a_gradient(ops):
     inputs = torch.randn(2, 9, 6), torch.randn(4, 6), torch.rand(9, 4)
     assert_matches(ops.prototype_cross_entropy, oracles.prototype_cross_entropy, *inputs)
