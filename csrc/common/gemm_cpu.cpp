@@ -38,7 +38,7 @@ struct Fetcher {
   LOWSHOT_INLINE void advance() {
     __builtin_prefetch(read, 0, 2);
 #ifdef __x86_64__
-    asm volatile("prefetchw (%0)" : : "r"(written));  // Haswell, which the build targets, takes it as a no-op
+    asm volatile("prefetchw (%0)" : : "r"(written));  // the builtin fetches only for reading on Haswell targets
 #else
     __builtin_prefetch(written, 1);
 #endif
