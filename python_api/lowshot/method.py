@@ -39,7 +39,11 @@ def seeded(seed: int) -> Iterator[None]:
 
 def signed_power(values: Tensor, power: float) -> Tensor:
     """Tukey's transform, extended to negative values. torch's `pow` is several times slower."""
-    return values if power == 1 else values.abs().log_().mul_(power).exp_().copysign_(values)
+    if power == 1:
+        return values
+    # Features after a ReLU are full of zeros, whose logarithm takes a path ten times as slow.
+    sizes = values.abs().clamp_min_(torch.finfo(values.dtype).tiny)
+    return sizes.log_().mul_(power - 1).exp_().mul_(values)
 
 
 class Method(nn.Module):

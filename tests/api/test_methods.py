@@ -8,6 +8,7 @@ from lowshot.baselines.hallucination import mine_analogies
 from lowshot.calibration import Calibration, Contest
 from lowshot.data.classes import ClassMemory
 from lowshot.linear_head import LinearHead
+from lowshot.method import signed_power
 from lowshot.methods import choose_method, spell
 
 
@@ -119,3 +120,11 @@ def test_sharpening_helps_base_classes_and_leaves_the_others_alone(classes):
     plain, sharp = (LowShotClassifier(f"covariance-prior:sharpened={on}").fit(x, y) for on in (False, True))
     assert sharp.score(queries[truth < 8], truth[truth < 8]) > plain.score(queries[truth < 8], truth[truth < 8]) + 0.02
     assert torch.equal(sharp._model.method.prototypes[8:], plain._model.method.prototypes[8:])
+
+
+@pytest.mark.parametrize("power", [0.05, 0.5, 0.7, 2])
+def test_signed_power_keeps_signs_and_zeros(power):
+    sizes = torch.cat([torch.zeros(1), torch.logspace(-15, 15, 61)])
+    values = torch.cat([sizes, -sizes])
+    expected = values.double().abs() ** power * values.sign()
+    torch.testing.assert_close(signed_power(values, power).double(), expected, rtol=1e-5, atol=0)
