@@ -20,11 +20,12 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda"])
     parser.addoption("--suite", default="main", help="any of main, sweep and rehearsal, with commas")
     parser.addoption("--features", help="an .npz of real features with 20 or more classes of 300 rows")
-    parser.addoption("--seconds", type=float, default=0.5, help="time spent on each way")
+    parser.addoption("--seconds", type=float, default=0.5, help="time spent on each turn of each way")
+    parser.addoption("--turns", type=int, default=1, help="how often a case's ways take turns; the best time counts")
     parser.addoption("--no-compile", action="store_true", help="leave out the torch.compile baselines")
     parser.addoption("--only-compiled", action="store_true", help="run only the cases that have such baselines")
     parser.addoption(
-        "--results", type=Path, help="the JSON file to update; by default benchmarks/results/<device>.json"
+        "--results", type=Path, help="the JSON file to update; by default the device's, in benchmarks/results"
     )
 
 
@@ -46,7 +47,7 @@ def pytest_generate_tests(metafunc):
             # On a GPU, what `auto` should pick is the question, so each backend is timed by name.
             if (option.device == "cuda" or case.suite == "rehearsal") and hasattr(lowshot_ext, case.op):
                 ways[:1] = [f"{OURS} {backend}" for backend in lowshot_ext.available_backends(case.op, option.device)]
-            chosen += [pytest.param(case, way, id=f"{case.op}, {case.work}, {way}") for way in ways]
+            chosen += [pytest.param(case, way, id=f"{case.op}, {case.work}, {way}") for way in ways] * option.turns
     metafunc.parametrize(("case", "way"), chosen)
 
 
@@ -108,7 +109,8 @@ def measure(benchmark, request, case, way):
     other = case.others.get(way)
     kind = "floors" if isinstance(other, Plain) and other.floor else "ours" if way.startswith(OURS) else "baselines"
     row = {"suite": case.suite, "op": case.op, "work": case.work, "ours": {}, "baselines": {}, "floors": {}}
-    request.config.stash[MEASURED].setdefault(case, row)[kind][way] = found
+    measured = request.config.stash[MEASURED].setdefault(case, row)[kind]
+    measured[way] = min(found, measured.get(way, found), key=lambda turn: turn["ms"])
     if kind == "floors" or result is None:
         return lambda tolerance: None
     # A hand-written gradient is returned with its value, or torch.compile would leave it out.
