@@ -96,6 +96,7 @@ def class_means(
     is_double: bool,
     source: Tensor,
     labels: Tensor,
+    shared_labels: bool,
     episodes: int,
     rows: int,
     classes: int,

@@ -57,7 +57,7 @@ def positive_int(name: str, value: int) -> int:
 
 def broadcast(first_name: str, first: tuple[int, ...], second_name: str, second: tuple[int, ...]) -> tuple[int, ...]:
     """The broadcast of two leading shapes."""
-    if first == second:
+    if first == second or not second:
         return tuple(first)
     missing = len(second) - len(first)
     shape = []

@@ -41,7 +41,11 @@ struct pybind11::detail::type_caster<lowshot::Address> {
 
   bool load(handle source, bool) {
     static const handle data_ptr = PyUnicode_InternFromString("data_ptr");
-    value.value = source.is_none() ? 0 : source.attr(data_ptr)().cast<std::uintptr_t>();
+    if (source.is_none()) return true;
+    // pybind11 would build a bound method and a tuple for each of a call's many tensors.
+    const object address = reinterpret_steal<object>(PyObject_CallMethodNoArgs(source.ptr(), data_ptr.ptr()));
+    if (!address) throw error_already_set();
+    value.value = address.cast<std::uintptr_t>();
     return true;
   }
 };

@@ -32,10 +32,10 @@ bool run(bool is_double, ShapeTuple sizes, Address queries, Address prototypes, 
   });
 }
 
-bool means(bool is_double, Address in, Address labels, Index episodes, Index rows, Index classes, Index dimensions, Address out,
-           bool backward, int threads) {
+bool means(bool is_double, Address in, Address labels, bool shared_labels, Index episodes, Index rows, Index classes, Index dimensions,
+           Address out, bool backward, int threads) {
   return with_real(is_double, [&](auto real) {
-    const Means<decltype(real)> problem{in, labels, episodes, rows, classes, dimensions, out};
+    const Means<decltype(real)> problem{in, labels, shared_labels, episodes, rows, classes, dimensions, out};
     return LOWSHOT_DISPATCH(class_means(problem, backward, threads));
   });
 }

@@ -24,7 +24,8 @@ struct Plan {
 
   Plan(Arena& arena, const Shape& shape, Index k, bool gradients) {
     const Index cells = shape.classes * shape.dimensions;
-    threads = threads_for(0.25 * shape.episodes * (shape.queries + 2) * (cells + 64 * shape.classes), shape.threads);
+    // A query's head has a cost for each class and a fixed one, which outweigh short distances.
+    threads = threads_for(0.25 * shape.episodes * (shape.queries + 2) * (cells + 64 * shape.classes + 1024), shape.threads);
     // Sharing a pass moves data between cores, which pays only for many prototypes.
     const bool large = cells >= (shape.direct() ? 1 << 19 : 1 << 16);
     if (shape.episodes >= 4 * threads || shape.episodes % threads == 0 || (shape.queries < 64 && !large && shape.episodes >= threads)) {
@@ -97,7 +98,7 @@ bool class_means(const Means<T>& problem, bool backward, int threads) {
 
   parallel_for(problem.episodes * bands, threads, [&](Index task, int worker) {
     const Index episode = task / bands, first = task % bands * band, width = lesser(band, dimensions - first);
-    const Index* labels = problem.labels + episode * rows;
+    const Index* labels = problem.labels + (problem.shared_labels ? 0 : episode * rows);
     const Index rows_at = episode * rows * dimensions + first, means_at = episode * classes * dimensions + first;
     Index* counts = all_counts.data() + worker * padded_stride<double>(classes);
     double *shares = scratch.get() + worker * share, *sums = shares + classes;

@@ -32,15 +32,17 @@ class _DistanceFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         factors, left_chosen, right_chosen, *inputs = ctx.saved_tensors
-        weights, rows = upstream[0].detach().reshape(-1), ctx.rows
+        weights = upstream[0].detach() if upstream[0].requires_grad else upstream[0]
+        weights, rows = weights if weights.dim() == 1 else weights.reshape(-1), ctx.rows
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         for side, (source, chosen) in enumerate(zip(inputs, (left_chosen, right_chosen), strict=False)):
             if ctx.needs_input_grad[side]:
                 gradient = native.distance_backward(
                     factors, weights, chosen, ctx.sets[side], rows[0], rows[1], side == 0
                 )
-                gradient = shaped_like(gradient.view(*ctx.batches[side], *source.shape[-2:]), source)
-                gradients[side] = refuse_second_derivative(gradient, upstream[0], *inputs)
+                if len(ctx.batches[side]) != 1:
+                    gradient = gradient.view(*ctx.batches[side], *source.shape[-2:])
+                gradients[side] = refuse_second_derivative(shaped_like(gradient, source), upstream[0], *inputs)
         return tuple(gradients)
 
 

@@ -15,22 +15,23 @@ Scale = float | Tensor
 
 
 def _expanded(tensor: Tensor, batch: tuple[int, ...], item_axes: int) -> Tensor:
-    leading = tensor.dim() - item_axes
-    return tensor if tensor.shape[:leading] == batch else tensor.expand(*batch, *tensor.shape[leading:])
+    shape = tuple(tensor.shape)
+    return tensor if shape[:-item_axes] == batch else tensor.expand(*batch, *shape[-item_axes:])
 
 
 def labelled_rows(x: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor, int]:
     check.check_real("x", x, "[..., n, D]", 2)
     check.check_integers("labels", labels, x)
     num_classes = check.positive_int("num_classes", num_classes)
-    if labels.dim() == 0 or labels.shape[-1] != x.shape[-2]:
-        raise ValueError(f"labels must have shape [..., {x.shape[-2]}] to match x, got {tuple(labels.shape)}")
-    if x.shape[-1] == 0:
+    shape, label_shape = tuple(x.shape), tuple(labels.shape)  # a torch.Size is slow to slice
+    if label_shape[-1:] != shape[-2:-1]:
+        raise ValueError(f"labels must have shape [..., {shape[-2]}] to match x, got {label_shape}")
+    if shape[-1] == 0:
         raise ValueError("x must have at least one dimension per row")
-    batch = check.broadcast("x", x.shape[:-2], "labels", labels.shape[:-1])
+    batch = check.broadcast("x", shape[:-2], "labels", label_shape[:-1])
     return (
         _expanded(check.as_dtype(x, check.working_dtype(x)), batch, 2),
-        _expanded(check.as_dtype(labels, torch.int64), batch, 1).contiguous(),
+        _expanded(check.as_dtype(labels, torch.int64), batch, 1),
         num_classes,
     )
 
@@ -39,10 +40,10 @@ def _check_pair(queries: Tensor, prototypes: Tensor) -> tuple[int, ...]:
     check.check_real("queries", queries, "[..., Q, D]", 2)
     check.check_real("prototypes", prototypes, "[..., C, D]", 2, queries)
     check.check_same_width("queries", queries, "prototypes", prototypes)
-    shape = prototypes.shape
+    shape = tuple(prototypes.shape)
     if shape[-2] == 0 or shape[-1] == 0:
-        raise ValueError(f"prototypes must have at least one class and one dimension, got {tuple(shape)}")
-    return check.broadcast("queries", queries.shape[:-2], "prototypes", shape[:-2])
+        raise ValueError(f"prototypes must have at least one class and one dimension, got {shape}")
+    return check.broadcast("queries", tuple(queries.shape)[:-2], "prototypes", shape[:-2])
 
 
 def realign(queries: Tensor, prototypes: Tensor, batch: tuple[int, ...]) -> tuple[Tensor, Tensor]:

@@ -95,6 +95,8 @@ class _ScoresFunction(torch.autograd.Function):
         )
         scales = episodes.split_scale(scale, aligned[0])
         gradients = ctx.kernels.scores_backward(*aligned, *scales, ctx.normalise, distances, upstream[0])
+        if ctx.were_aligned and scales[0] is None:
+            return gradients[0], gradients[1], None, None, None
         return *_for_inputs(gradients, queries, prototypes, scale), None, None
 
 

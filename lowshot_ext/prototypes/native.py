@@ -17,8 +17,10 @@ Gradients = tuple[Tensor, Tensor, Tensor]
 def _class_means(source: Tensor, labels: Tensor, classes: int, out: Tensor, backward: bool) -> Tensor:
     *batch, rows = labels.shape
     sizes, threads = (math.prod(batch), rows, classes, out.shape[-1]), torch.get_num_threads()
+    shared = labels.stride() == (0,) * len(batch) + (1,) and not labels.is_neg()
+    read = labels if shared else dense(labels)
     if not C.class_means(
-        out.dtype == torch.float64, dense(source), dense(labels), *sizes, large(out), backward, threads
+        out.dtype == torch.float64, dense(source), read, shared, *sizes, large(out), backward, threads
     ):
         check_range("labels", labels, classes)
     return out

@@ -10,7 +10,8 @@ from torch import Tensor
 
 
 def means(x: Tensor, _labels: Any, classes: int) -> Tensor:
-    return x.new_empty(*x.shape[:-2], classes, x.shape[-1])
+    *batch, _, dimensions = x.shape
+    return x.new_empty(*batch, classes, dimensions)
 
 
 def means_backward(upstream: Tensor, labels: Tensor) -> Tensor:
@@ -21,7 +22,8 @@ def scores(
     queries: Tensor, prototypes: Tensor, _scale: Any, _number: Any, _normalise: Any, keep: bool
 ) -> tuple[Tensor, Tensor]:
     """The scores, and the distances if they are to be kept for backward."""
-    out = queries.new_empty(*queries.shape[:-1], prototypes.shape[-2])
+    *rows, _ = queries.shape
+    out = queries.new_empty(*rows, prototypes.shape[-2])
     return out, torch.empty_like(out) if keep else queries.new_empty(0)
 
 
@@ -35,9 +37,9 @@ def gradients(
     queries: Tensor, prototypes: Tensor, scale: Tensor | None = None, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For the queries, the prototypes, and a scale tensor as a term per query."""
-    shape = queries.shape
-    by_scale = queries.new_empty(0 if scale is None else shape[:-1])
-    return queries.new_empty(*shape), prototypes.new_empty(*prototypes.shape), by_scale
+    by_query = torch.empty_like(queries, memory_format=torch.contiguous_format)
+    by_prototype = torch.empty_like(prototypes, memory_format=torch.contiguous_format)
+    return by_query, by_prototype, queries.new_empty(0 if scale is None else queries.shape[:-1])
 
 
 def topk_gradients(queries: Tensor, prototypes: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -191,6 +191,16 @@ def test_class_prototypes(ops, dtype, batches, rows, classes, dimensions, seed):
     )
 
 
+def test_class_prototypes_of_labels_with_any_strides(ops):
+    x, labels = torch.randn(2, 3, 5, 4), torch.randint(4, (2, 3, 10))
+    for view in (labels[0, 0, 5:], labels[0, 0, ::2], labels[:, :1, :5], labels[0, :, :5], labels[0, 0, :1].expand(5)):
+        assert_matches(
+            lambda x, view=view: ops.class_prototypes(x, view, 4),
+            lambda x, view=view: oracles.class_prototypes(x, view, 4),
+            x,
+        )
+
+
 def test_a_long_offset_class_keeps_its_digits_and_nan_stays_in_its_class(ops):
     x, labels = torch.randn(20_000, 2) + 1000, torch.arange(20_000) % 2
     expected = oracles.class_prototypes(x, labels, 2)[0]
