@@ -26,7 +26,7 @@ def main(results: str, picture: str) -> None:
     axes.set(xscale="log", xlim=(1, 100), ylim=(len(names) - 0.4, -0.6), xlabel="times as fast as the fastest baseline")
     axes.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
     axes.set_title(f"Forward and backward on {found['machine']['device']}", size=11)
-    axes.legend(loc="lower right", fontsize=8)
+    axes.legend(loc="center right", fontsize=8)
     figure.savefig(picture, dpi=90)
 
 
