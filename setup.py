@@ -27,20 +27,54 @@ if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-march=haswell", "-mtune=skylake"]
     INSTRUCTION_SETS["avx512"] = ["-march=skylake-avx512", "-mprefer-vector-width=512"]
 NVCC_FLAGS = [
-    *("-std=c++17", "-O3", "-lineinfo", f"-I{CSRC}", "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra"),
-    *("-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]", "--threads=2"),
-    "-Xptxas=--warn-on-spills",
+    *("-std=c++17", "-O3", f"-I{CSRC}", "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra"),
+    *("--threads=2", "-Xptxas=--warn-on-spills"),
 ]
+# From the T4 to Blackwell. Code for one of these also runs on later cards of its generation, such as sm_80's on sm_89.
+ARCHITECTURES = [75, 80, 90, 100, 120]
+# CUDA 13.0 is what torch's own wheels need of the driver.
+COMPILER_FROM_PYPI = "cuda-toolkit[nvcc,cudart,cccl]==13.0.*"
+
+
+def wants_cuda() -> bool:
+    return os.environ.get("LOWSHOT_CUDA") != "0"
+
+
+def chosen_nvcc() -> str | None:
+    """The compiler that the user has put on the PATH or under CUDA_HOME."""
+    home = os.environ.get("CUDA_HOME")
+    return shutil.which("nvcc") or (shutil.which("nvcc", path=f"{home}/bin") if home else None)
+
+
+def build_requirements() -> list[str]:
+    """What pip must add to its isolated environment for this machine."""
+    has_wheels = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
+    return [COMPILER_FROM_PYPI] if has_wheels and wants_cuda() and not chosen_nvcc() else []
 
 
 def find_nvcc() -> str | None:
     """LOWSHOT_CUDA=0 leaves the CUDA kernels out, and 1 insists on them."""
-    if os.environ.get("LOWSHOT_CUDA") == "0":
+    if not wants_cuda():
         return None
-    found = shutil.which("nvcc") or shutil.which("nvcc", path=os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin")
+    folders = [*(f"{folder}/nvidia/cu13/bin" for folder in sys.path), "/usr/local/cuda/bin"]
+    found = chosen_nvcc() or shutil.which("nvcc", path=os.pathsep.join(folders))
     if not found and os.environ.get("LOWSHOT_CUDA") == "1":
-        sys.exit("LOWSHOT_CUDA=1, but nvcc is neither on the PATH nor under CUDA_HOME.")
+        sys.exit(f"LOWSHOT_CUDA=1, but nvcc was not found. Put it on the PATH, or `pip install '{COMPILER_FROM_PYPI}'`.")
     return found
+
+
+def architectures(nvcc: str) -> list[int]:
+    """Those that this compiler knows, of ours or of the list in LOWSHOT_CUDA_ARCHITECTURES."""
+    if chosen := os.environ.get("LOWSHOT_CUDA_ARCHITECTURES"):
+        return sorted(int(number) for number in chosen.split(","))
+    known = subprocess.run([nvcc, "--list-gpu-code"], capture_output=True, text=True, check=False).stdout.split()
+    return [number for number in ARCHITECTURES if f"sm_{number}" in known] or ARCHITECTURES
+
+
+def architecture_flags(numbers: list[int]) -> list[str]:
+    """Machine code for each, from one translation to PTX. That PTX is kept, and the driver compiles it for newer cards."""
+    codes = ",".join(f"sm_{number}" for number in numbers)
+    return [f"--gpu-architecture=compute_{numbers[0]}", f"--gpu-code={codes},compute_{numbers[0]}"]
 
 
 def openmp_flags() -> list[str]:
@@ -68,15 +102,21 @@ def build_plan(library: Path, nvcc: str | None) -> str:
     rules, objects = [], []
 
     def add(source: Path, variant: str, command: list[str]) -> None:
-        objects.append(Path(f"{source.parent.name}-{source.stem}-{variant}.o"))
+        objects.append(Path("-".join([*source.relative_to(CSRC).with_suffix("").parts, variant]) + ".o"))
         rules.append(ninja_rule(objects[-1], [source], [*command, "-c", str(source)]))
 
-    if nvcc:
-        python.append("-DLOWSHOT_WITH_CUDA")
-        for source in sorted(CSRC.rglob("*.cu")):
-            add(source, "cuda", [nvcc, *NVCC_FLAGS, *shlex.split(os.environ.get("NVCCFLAGS", ""))])
     kernels = sorted(CSRC.rglob("*cpu.cpp"))
-    for source in sorted(set(CSRC.rglob("*.cpp")) - set(kernels)):
+    host_sources = set(CSRC.rglob("*.cpp")) - set(kernels)
+    if nvcc:
+        numbers = architectures(nvcc)
+        names = ", ".join(f"sm_{number}" for number in numbers)
+        python += ["-DLOWSHOT_WITH_CUDA", f'-DLOWSHOT_CUDA_ARCHITECTURES="{names}"']
+        cuda_flags = [*NVCC_FLAGS, *architecture_flags(numbers), *shlex.split(os.environ.get("NVCCFLAGS", ""))]
+        for source in sorted(CSRC.rglob("*.cu")):
+            add(source, "cuda", [nvcc, *cuda_flags])
+    else:
+        host_sources -= set(CSRC.rglob("gpu/*.cpp"))
+    for source in sorted(host_sources):
         stamp = [f'-DLOWSHOT_SOURCE_DIGEST="{digest}"'] if source.name == "module.cpp" else []
         add(source, "host", [*COMPILER, *COMMON_FLAGS, *python, *stamp, *extra])
     for name, flags in INSTRUCTION_SETS.items():
@@ -85,12 +125,13 @@ def build_plan(library: Path, nvcc: str | None) -> str:
 
     loose_symbols = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
     link = [*COMPILER, "-shared", *map(str, objects), *loose_symbols, *extra]
-    if nvcc:  # it knows where its static runtime is
+    if nvcc:
         host = [f"-Xcompiler={flag}".replace(",", "\\,") for flag in extra]
         link = [
             nvcc,
             "-shared",
             "--cudart=static",
+            f"-L{Path(nvcc).parents[1] / 'lib'}",  # The compiler from PyPI does not find its own runtime.
             "--no-device-link",
             "-Xlinker=--exclude-libs=ALL",
             *map(str, objects),
@@ -124,4 +165,8 @@ class NinjaBuild(build_ext):
         shutil.copy(work / target.name, target)
 
 
-setup(ext_modules=[Extension("lowshot_ext._C", sources=[])], cmdclass={"build_ext": NinjaBuild})
+setup(
+    ext_modules=[Extension("lowshot_ext._C", sources=[])],
+    cmdclass={"build_ext": NinjaBuild},
+    setup_requires=build_requirements(),
+)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowshot_ext.orthogonality.geometry import geometry
+from lowshot_ext.orthogonality.geometry import describe, layer_shapes
 from lowshot_ext.orthogonality.torch_backend import penalty as _fourier_penalty
 
 
@@ -66,7 +66,7 @@ def penalty_conv2d(weight: Tensor, stride: int = 1, groups: int = 1) -> Tensor:
 
 
 def penalty_fft(weight: Tensor, stride: int = 1, groups: int = 1) -> Tensor:
-    return _fourier_penalty(weight, geometry(weight, stride, 1, groups))
+    return _fourier_penalty(weight, *layer_shapes(describe([weight], [(stride, 1, groups)])))
 
 
 def _toom_cook_matrices() -> tuple[Tensor, Tensor]:

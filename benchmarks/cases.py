@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 OURS = "lowshot"
+FALLBACK = "lowshot torch"
 SWEEP_SHAPES = 40
 HAS_CUPY = importlib.util.find_spec("cupy") is not None
 
@@ -39,9 +40,10 @@ class Case:
     compiled: Sequence[str] = ()  # the others that are also timed under torch.compile
     suite: str = "main"
     devices: Sequence[str] = field(default=("cpu", "cuda"))
+    compiled_on: Sequence[str] = field(default=("cpu", "cuda"))
 
-    def ways(self) -> list[str]:
-        return [OURS, *self.others, *(f"compiled {name}" for name in self.compiled)]
+    def ways(self, device: str) -> list[str]:
+        return [OURS, *self.others, *(f"compiled {name}" for name in self.compiled if device in self.compiled_on)]
 
 
 def each_way(cases: Sequence[Case]) -> Any:

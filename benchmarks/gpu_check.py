@@ -1,7 +1,7 @@
-"""`make gpu-check`: build, test and time every GPU kernel, then approve for `auto` those that beat torch.
+"""`make gpu-check`: build, test and time every GPU kernel, and compare the times with their targets.
 
 Needs no network, and installs into build/gpu-check and not into the environment. With --rehearse it goes
-through the same steps on the CPU, at toy sizes, and approves nothing.
+through the same steps on the CPU, at toy sizes.
 """
 
 import argparse
@@ -9,13 +9,27 @@ import importlib.util
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-SECONDS = 470
+SECONDS = 560
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+# The least speed-up on an H100: the op, words in the work's name, words in the baseline's name, and the ratio.
+TARGETS = [
+    ("orthogonality_penalty", "640 x 640", "conv2d", 3),
+    ("orthogonality_penalty", "ResNet-12", "", 6),
+    ("orthogonality_penalty", "ResNet-50", "", 12),
+    ("prototype_cross_entropy", "75 x 5 x 640", "", 2),
+    ("prototype_cross_entropy", "100,000 x 1,000 x 512", "", 2.5),
+    ("prototype", "", "", 1),
+    ("covariance_distance", "20 pairs of 40+40", "CuPy", 6),
+    ("covariance_distance_to", "20 ", "CuPy", 2),
+]
 
 
 class Steps:
@@ -26,61 +40,87 @@ class Steps:
         self.variables = os.environ | {"PYTHONPATH": str(site), "PYTHONUNBUFFERED": "1"}
 
     def run(self, name: str, *command: object, share: float = 1.0, **variables: str) -> bool:
-        print(f"\n=== {name}", flush=True)
         start, words = time.monotonic(), list(map(str, command))
-        with subprocess.Popen(words, cwd=ROOT, env=self.variables | variables) as process:
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        with subprocess.Popen(words, cwd=ROOT, env=self.variables | variables, **options) as process:
             try:
-                outcome = "failed" if process.wait(max(1, share * (self.deadline - start))) else "passed"
+                output = process.communicate(timeout=max(1, share * (self.deadline - start)))[0]
+                outcome = "failed" if process.returncode else "passed"
             except subprocess.TimeoutExpired:
-                outcome = "ran out of time"
-                process.send_signal(2)  # pytest then prints and saves what it has
+                process.send_signal(signal.SIGINT)  # pytest then prints and saves what it has.
+                output, outcome = process.communicate()[0], "ran out of time"
         self.outcomes[name] = outcome
-        print(f"=== {name}: {outcome} in {time.monotonic() - start:.0f} s", flush=True)
+        print(f"\n=== {name}\n{output}=== {name}: {outcome} in {time.monotonic() - start:.0f} s", flush=True)
         return outcome == "passed"
 
 
-def winners(rows: list[dict]) -> list[str]:
-    """The ops whose kernel was faster than the torch backend in every case."""
-    beaten: dict[str, list[bool]] = {}
-    for row in rows:
-        times = {way: found["ms"] for way, found in row["ours"].items()}
-        if (reference := times.pop("lowshot torch", None)) is not None:
-            beaten.setdefault(row["op"], []).append(bool(times) and max(times.values()) < reference)
-    return sorted(op for op, cases in beaten.items() if all(cases))
+def missed_targets(rows: list[dict]) -> list[str]:
+    missed = []
+    for op, work, baseline, least in TARGETS:
+        for row in rows:
+            peers = [found["ms"] for way, found in row["baselines"].items() if baseline in way]
+            if op in row["op"] and row["work"].startswith(work) and peers:
+                ratio = min(peers) / row["ours"]["lowshot"]["ms"]
+                missed += [f"{row['op']}, {row['work']}: {ratio:.2f}x, under {least}x"] * (ratio < least)
+    return missed
 
 
-def check(steps: Steps, site: Path, timings: Path, rehearse: bool, features: str | None) -> None:
-    python, device = sys.executable, "cpu" if rehearse else "cuda"
-    install = [python, "-m", "pip", "install", "-q", "--no-index", "--no-build-isolation", "--no-deps"]
-    if not steps.run("build", *install, "--target", site, ROOT, **({} if rehearse else {"LOWSHOT_CUDA": "1"})):
+def build(steps: Steps, site: Path, with_cuda: bool) -> bool:
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-index", "--no-build-isolation", "--no-deps"]
+    return steps.run("build", *install, "--target", site, ROOT, **({"LOWSHOT_CUDA": "1"} if with_cuda else {}))
+
+
+def sanitize(steps: Steps, tool: str, device: str) -> None:
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"] if device == "cuda" else []
+    if sanitizer and not shutil.which(sanitizer[0]):
+        steps.outcomes[tool] = "not run: compute-sanitizer is not installed"
         return
-    pytest = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    spread = ["-n", min(12, os.cpu_count() or 1)] if importlib.util.find_spec("xdist") and not rehearse else []
-    chosen = "gradcheck and triton and covariance" if rehearse else "cuda or on_device"
-    tests = ["tests/ops", "tests/gpu/test_on_device.py"]
-    steps.run("tests", *pytest, *spread, "--maxfail=20", *tests, "-k", chosen, share=0.5, OMP_NUM_THREADS="1")
+    # The caching allocator would hide an access that strays into a neighbouring tensor.
+    workload = [sys.executable, "-m", "benchmarks.gpu_workload", device, tool]
+    steps.run(tool, *sanitizer, *workload, share=0.5, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
-    for tool in ("memcheck", "racecheck"):
-        sanitizer = [] if rehearse else ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-        if sanitizer and not shutil.which(sanitizer[0]):
-            steps.outcomes[tool] = "not run: compute-sanitizer is not installed"
-            continue
-        # The caching allocator would hide an access that strays into a neighbouring tensor.
-        workload = [python, "-m", "benchmarks.gpu_workload", device, tool]
-        steps.run(tool, *sanitizer, *workload, share=0.2, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
-    options = ["--benchmark-quiet", "--device", device, "--seconds=0.1", f"--results={timings}"]
-    options += ["--ignore=benchmarks/test_backbones.py"]  # it needs the hub
-    options += ["--suite=rehearsal"] * rehearse + [f"--features={features}"] * bool(features)
-    if steps.run("timings", *pytest, "benchmarks", *options, "--no-compile", share=0.7) and not rehearse:
-        # These may use up the time without failing the check: they are only further baselines.
-        steps.run("torch.compile timings", *pytest, "benchmarks", *options, "--only-compiled")
+def check(steps: Steps, timings: Path, device: str, features: str | None) -> None:
+    is_real = device == "cuda"
+    has_workers = is_real and importlib.util.find_spec("xdist")
+    spread = ["-n", max(1, min(8, (os.cpu_count() or 1) // 2)), "--dist=worksteal"] if has_workers else []
+    chosen = "cuda or on_device or launches" if is_real else "gradcheck and kernel and covariance"
+    tests = ["tests/ops", "tests/gpu/test_on_device.py", "tests/gpu/test_launches.py", "-k", chosen]
+    options = ["--benchmark-quiet", "--device", device, *[f"--features={features}"] * bool(features)]
+    # The backbones' benchmark needs the hub.
+    main = ["benchmarks", "--ignore=benchmarks/test_backbones.py", "--suite=main" if is_real else "--suite=rehearsal"]
+    sweep = ["benchmarks/test_prototypes.py", "--suite=sweep"]
+
+    # Nothing is timed yet, so these can share the machine.
+    alone = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    with ThreadPoolExecutor(5 if is_real else 1) as pool:
+        jobs = [pool.submit(steps.run, "tests", *PYTEST, *spread, "--maxfail=20", *tests, share=0.5, **alone)]
+        jobs += [pool.submit(sanitize, steps, tool, device) for tool in ("memcheck", "racecheck")]
+        if has_workers:
+            compiling = [*PYTEST, *options, "--only-compile"]
+            jobs.append(pool.submit(steps.run, "compiling", *compiling, *spread, *main, share=0.45, **alone))
+            jobs.append(pool.submit(steps.run, "compiling the sweep", *compiling, *sweep, share=0.45))
+        for job in jobs:
+            job.result()
+
+    timed = [*PYTEST, *options, f"--results={timings}"]
+    steps.run("timings", *timed, *main, "--seconds=0.15", share=0.7)
+    if is_real:
+        steps.run("sweep", *timed, *sweep, "--seconds=0.015")
+
+
+def commit() -> str | None:
+    """The checkout's commit, marked if it has changes."""
+    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    found = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False) if shutil.which("git") else None
+    return found.stdout.strip() or None if found else None
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", type=Path, metavar="FOLDER", help="run on the CPU, and write only in FOLDER")
     parser.add_argument("--features", help="an .npz of real features, as for the benchmarks")
+    parser.add_argument("--commit", help="the commit to record, where git cannot tell")
     options = parser.parse_args()
     import torch
 
@@ -92,27 +132,23 @@ def main() -> int:
     timings.unlink(missing_ok=True)
     steps = Steps(site)
     steps.variables["TRITON_INTERPRET"] = "1" if options.rehearse else "0"
-    check(steps, site, timings, bool(options.rehearse), options.features)
+    if build(steps, site, not options.rehearse):
+        check(steps, timings, "cpu" if options.rehearse else "cuda", options.features)
 
-    print("\n" + "\n".join(f"{name}: {outcome}" for name, outcome in steps.outcomes.items()))
-    required = ("build", "tests", "memcheck", "racecheck", "timings")
-    passed = all(steps.outcomes.get(name) == "passed" for name in required)
+    # Filling the compiler's cache only saves time later, so its outcome does not count.
+    outcomes = {name: outcome for name, outcome in steps.outcomes.items() if not name.startswith("compiling")}
+    print("\n" + "\n".join(f"{name}: {outcome}" for name, outcome in outcomes.items()))
     if timings.exists():
         sys.path[:0] = [str(ROOT), str(site)]
         from benchmarks import results
-        from lowshot.data.atomic import atomic_write
-        from lowshot_ext._backends import APPROVALS, capability
 
         found = json.loads(timings.read_text())
+        missed = [] if options.rehearse else missed_targets(found["rows"])
+        print("\n".join(f"Slower than its target for an H100: {line}" for line in missed) or "Every target is met.")
         target = results.default_path(found["machine"], work if options.rehearse else None)
-        results.write(target, found | {"checks": steps.outcomes})
-        approvals = json.loads(APPROVALS.read_text())
-        approved = winners(found["rows"]) if passed else []
-        approvals["approved"]["rehearsal" if options.rehearse else capability()] = approved
-        with atomic_write(work / APPROVALS.name if options.rehearse else APPROVALS) as stream:
-            stream.write(json.dumps(approvals, indent=1).encode() + b"\n")
-        print(f"Wrote {target}. Kernels that passed and beat torch: {', '.join(approved) or 'none'}.")
-    return 0 if passed else 1
+        results.write(target, found | {"commit": options.commit or commit(), "checks": outcomes, "missed": missed})
+        print(f"Wrote {target}.")
+    return 0 if set(outcomes.values()) == {"passed"} else 1
 
 
 if __name__ == "__main__":

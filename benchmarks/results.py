@@ -13,10 +13,12 @@ from typing import Any
 import cpuinfo
 import torch
 
+from benchmarks.cases import OURS
 from lowshot.data.atomic import atomic_write
 from lowshot_ext import build_info
 
-FORMAT = 1
+FORMAT = 2  # In format 1, "ms" was the best call's time. It is now the median's.
+SWEEPS = ("sweep", "promises")
 Row = dict[str, Any]
 
 
@@ -26,17 +28,26 @@ def fastest(ways: dict[str, dict[str, float]]) -> tuple[str, float]:
 
 
 def speedup(row: Row) -> float:
-    return fastest(row["baselines"])[1] / fastest(row["ours"])[1]
+    """Of the default backend over the fastest baseline."""
+    return fastest(row["baselines"])[1] / row["ours"][OURS]["ms"]
+
+
+def _sweep_name(row: Row) -> str:
+    return f"{row['suite']}, {row['op']}"
 
 
 def table(rows: list[Row]) -> str:
     lines = []
-    for row in (row for row in rows if row["suite"] != "sweep"):
+    for row in (row for row in rows if row["suite"] not in SWEEPS):
         lines.append(f"\n{row['op']}: {row['work']}")
         for way, found in (row["ours"] | row["baselines"] | row["floors"]).items():
-            ratio = found["ms"] / fastest(row["ours"])[1]
-            lines.append(f"  {way:28}{found['ms']:10.4g} ms{found['peak_mb']:10.2f} MB{ratio:10.2f}x our time")
-    for op, group in groupby((row for row in rows if row["suite"] == "sweep"), lambda row: row["op"]):
+            ratio = found["ms"] / row["ours"][OURS]["ms"]
+            line = f"  {way:28}{found['ms']:10.4g} ms{found['peak_mb']:10.2f} MB{ratio:8.2f}x our time"
+            line += f"  error {found['error']:.0e}" if "error" in found else ""
+            line += f"  card {found['card_ms']} ms, {found['launches']} launches" if "card_ms" in found else ""
+            lines.append(line)
+    swept = sorted((row for row in rows if row["suite"] in SWEEPS and row["baselines"]), key=_sweep_name)
+    for op, group in groupby(swept, _sweep_name):
         ordered = sorted(group, key=speedup)
         middle = statistics.median(map(speedup, ordered))
         lines.append(f"\n{op}: {len(ordered)} shapes, median {middle:.1f}x the fastest baseline. The worst:")

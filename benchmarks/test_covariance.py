@@ -16,7 +16,7 @@ def distance(pairs, n, k, dimensions, suite="main", **options):
     if suite != "sweep":
         others["textbook SVD"] = baselines.distance_svd
     else:
-        options["compiled"] = list(others)
+        options |= {"compiled": list(others), "compiled_on": ["cpu"]}
     if HAS_CUPY:
         others["QR form, CuPy eigh"] = partial(baselines.distance_qr, eigh=baselines.cupy_eigh)
     return Case(
@@ -112,4 +112,4 @@ CASES = [
 
 @each_way(CASES)
 def test_covariance(measure):
-    measure(tolerance=1e-4)
+    measure(tolerance=2e-5)

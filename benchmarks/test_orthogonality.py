@@ -1,3 +1,4 @@
+import functools
 from itertools import pairwise
 
 import torch
@@ -5,8 +6,7 @@ import torchvision
 
 from benchmarks import baselines
 from benchmarks.cases import Case, Plain, each_way, leaf, random_sizes
-from lowshot_ext import orthogonality_penalty
-from lowshot_ext.orthogonality.penalty import penalties
+from lowshot_ext import OrthogonalityPenalty, orthogonality_penalty
 
 FORMS = {"conv2d": baselines.penalty_conv2d, "FFT": baselines.penalty_fft}
 
@@ -24,7 +24,9 @@ def layer(filters, channels, size, stride=1, groups=1, suite="main", **options):
         others["38 bare GEMMs"] = Plain(lambda *inputs: torch.bmm(*inputs[3:5], out=inputs[5]), floor=True)
 
     if suite == "sweep":
-        options["compiled"] = list(others)
+        options |= {"compiled": list(others), "compiled_on": ["cpu"]}
+    if suite == "promises":
+        others = {"conv2d": others["conv2d"]}
 
     def inputs(setting):
         operands = torch.randn(3, 38 * (suite == "main"), filters, filters, device=setting.device)
@@ -39,32 +41,34 @@ def layer(filters, channels, size, stride=1, groups=1, suite="main", **options):
     return Case("orthogonality_penalty", work, inputs, ours, others, suite=suite, **options)
 
 
-def network(name, layers):
-    """`layers()` gives each convolution's weight shape, stride and groups."""
+def network(name, build, compiled=()):
+    """Ours is timed as users call it, through `OrthogonalityPenalty`."""
 
     def inputs(setting):
-        shapes, strides, groups = zip(*layers(), strict=True)
-        return strides, groups, *(weight(shape, setting.device) for shape in shapes)
+        model = build().to(setting.device)
+        convolutions = [module for module in model.modules() if isinstance(module, torch.nn.Conv2d)]
+        for module in convolutions:
+            module.weight = torch.nn.Parameter(weight(module.weight.shape, setting.device))
+        strides, groups, weights = zip(*((m.stride[0], m.groups, m.weight) for m in convolutions), strict=True)
+        return functools.cache(lambda backend: OrthogonalityPenalty(model, backend=backend)), strides, groups, *weights
 
-    def ours(strides, groups, *weights, backend):
-        return penalties(weights, [(s, 1, g) for s, g in zip(strides, groups, strict=True)], True, backend).sum()
+    def ours(penalty_on, *_, backend):
+        return penalty_on(backend)()
 
     def summed(form):
-        return lambda strides, groups, *weights: sum(map(form, weights, strides, groups))
+        return lambda _, strides, groups, *weights: sum(map(form, weights, strides, groups))
 
-    return Case("orthogonality_penalty", name, inputs, ours, {name: summed(form) for name, form in FORMS.items()})
+    others = {name: summed(form) for name, form in FORMS.items()}
+    return Case("orthogonality_penalty", name, inputs, ours, others, compiled, compiled_on=["cuda"])
 
 
 def resnet12():
-    for narrow, wide in pairwise((3, 64, 160, 320, 640)):
-        for shape in ((wide, narrow, 3, 3), (wide, wide, 3, 3), (wide, wide, 3, 3), (wide, narrow, 1, 1)):
-            yield shape, 1, 1
-
-
-def layers_of(build):
-    return lambda: [
-        (m.weight.shape, m.stride[0], m.groups) for m in build().modules() if isinstance(m, torch.nn.Conv2d)
-    ]
+    """Its convolutions alone."""
+    return torch.nn.ModuleList(
+        torch.nn.Conv2d(channels, wide, size)
+        for narrow, wide in pairwise((3, 64, 160, 320, 640))
+        for channels, size in ((narrow, 3), (wide, 3), (wide, 3), (narrow, 1))
+    )
 
 
 def affordable(filters, channels, size, stride, groups):
@@ -75,18 +79,19 @@ CASES = [
     *(layer(n, n, 3, devices=["cpu"], compiled=["conv2d", "Toom-Cook in torch"]) for n in (64, 128, 160, 320)),
     layer(512, 512, 3, devices=["cpu"]),
     layer(640, 640, 3, compiled=["conv2d", "Toom-Cook in torch"]),
-    network("ResNet-12", resnet12),
-    network("ResNet-50", layers_of(torchvision.models.resnet50)),
-    network("MobileNetV3-Large", layers_of(torchvision.models.mobilenet_v3_large)),
-    network("ConvNeXt-T", layers_of(torchvision.models.convnext_tiny)),
+    network("ResNet-12", resnet12, ["conv2d"]),
+    network("ResNet-50", torchvision.models.resnet50, ["conv2d"]),
+    network("MobileNetV3-Large", torchvision.models.mobilenet_v3_large),
+    network("ConvNeXt-T", torchvision.models.convnext_tiny),
     *(
         layer(n, c, size, stride, groups if groups > 8 else 1, "sweep")
         for n, c, size, stride, groups in random_sizes("layer", affordable, (1, 700), (1, 700), (1, 7), (1, 3), (1, 64))
     ),
+    *(layer(n, n, 3, suite="promises", devices=["cpu"]) for (n,) in random_sizes("width", lambda n: True, (128, 400))),
     layer(4, 5, 3, suite="rehearsal"),
 ]
 
 
 @each_way(CASES)
 def test_penalty(measure):
-    measure(tolerance=1e-3)
+    measure(tolerance=2e-5)

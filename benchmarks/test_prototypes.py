@@ -43,7 +43,7 @@ OPS = {
 }
 
 
-def episodes(op, count, queries, classes, dimensions, suite="main", floor=False, compiled=True, **options):
+def episodes(op, count, queries, classes, dimensions, suite="main", floor=False, **options):
     ours, others = OPS[op]
     batch, arity = (count,) * (count > 1), 3 if op == "prototype_cross_entropy" else 2
     if count * queries * classes * dimensions > 2e7:
@@ -62,7 +62,7 @@ def episodes(op, count, queries, classes, dimensions, suite="main", floor=False,
         )
 
     work = " x ".join(f"{size:,}" for size in (*batch, queries, classes, dimensions))
-    names = [name for name in ("GEMM form", "broadcast") if name in others and compiled and suite != "rehearsal"]
+    names = [name for name in ("GEMM form", "broadcast") if name in others and suite != "rehearsal"]
     return Case(op, work, inputs, ours, others, names, suite, **options)
 
 
@@ -90,16 +90,20 @@ RANGES = (1, 64), (1, 5000), (2, 2000), (3, 2048)
 CASES = [
     episodes("prototype_cross_entropy", 1, 75, 5, 640),
     episodes("prototype_cross_entropy", 8, 30, 5, 640),
-    episodes("prototype_cross_entropy", 1, 300, 20, 512, devices=["cpu"]),
-    episodes("prototype_cross_entropy", 500, 75, 5, 640, devices=["cpu"]),
-    episodes("prototype_cross_entropy", 1, 10_000, 1000, 512, floor=True, devices=["cpu"]),
+    episodes("prototype_cross_entropy", 1, 300, 20, 512),
+    episodes("prototype_cross_entropy", 500, 75, 5, 640),
+    episodes("prototype_cross_entropy", 1, 10_000, 1000, 512, floor=True),
     episodes("prototype_cross_entropy", 1, 100_000, 1000, 512, floor=True, devices=["cuda"]),
-    *(episodes(op, 8, 75, 5, 640, compiled=False) for op in ("prototype_logits", "prototype_log_softmax")),
-    *(episodes(op, 1, 10_000, 1000, 512, compiled=False) for op in OPS if op != "prototype_cross_entropy"),
+    *(episodes(op, 8, 75, 5, 640) for op in ("prototype_logits", "prototype_log_softmax")),
+    *(episodes(op, 1, 10_000, 1000, 512) for op in OPS if op != "prototype_cross_entropy"),
     means(8, 25, 5, 640),
     means(1, 50_000, 1000, 512),
     *(episodes(op, *sizes, "sweep") for op in OPS for sizes in random_sizes(op, affordable, *RANGES)),
     *(means(*sizes, "sweep") for sizes in random_sizes("means", affordable, *RANGES)),
+    *(
+        episodes("prototype_cross_entropy", count, rows, 5, dimensions, "promises", devices=["cpu"])
+        for count, rows, dimensions in random_sizes("episode", lambda *_: True, (1, 8), (25, 75), (64, 1600))
+    ),
     *(episodes(op, 2, 5, 3, 8, "rehearsal") for op in OPS),
     means(2, 6, 3, 8, "rehearsal"),
 ]
@@ -107,4 +111,4 @@ CASES = [
 
 @each_way(CASES)
 def test_prototypes(measure):
-    measure(tolerance=1e-3)
+    measure(tolerance=2e-5)

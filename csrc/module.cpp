@@ -1,5 +1,6 @@
 #include "common/bind.h"
 #include "common/isa.h"
+#include "common/stream.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -34,4 +35,11 @@ PYBIND11_MODULE(_C, module) {
   lowshot::bind_covariance(module);
   lowshot::bind_orthogonality(module);
   lowshot::bind_prototypes(module);
+#ifdef LOWSHOT_WITH_CUDA
+  module.attr("cuda") = LOWSHOT_CUDA_ARCHITECTURES;
+  module.def("cuda_obstacle", lowshot::cuda::obstacle);
+  lowshot::bind_gpu_prototypes(module);
+#else
+  module.attr("cuda") = "";
+#endif
 }

@@ -5,18 +5,21 @@ from typing import TypeAlias
 
 from torch import Tensor
 
+from lowshot_ext.prototypes.problem import Means, Problem
+
 _Array: TypeAlias = Tensor | None
 _Where: TypeAlias = int | tuple[int, int]  # CPU threads, or a CUDA device and stream
 _Pair: TypeAlias = tuple[int, int, int, int, bool]
 _Side: TypeAlias = tuple[Tensor, _Array, _Array, int]
 _Sets: TypeAlias = tuple[int, ...]  # sets, rows, dimensions, threads
-_Layers: TypeAlias = Sequence[tuple[int, int, int, Sequence[int], Sequence[int]]]
-_Episodes: TypeAlias = tuple[int, int, int, int, int]
+_Shape: TypeAlias = tuple[int, int, int, int]
+_Stream: TypeAlias = tuple[int, int]
 
 source_digest: str
 compiler: str
 openmp: bool
-cuda: bool
+cuda: str  # the architectures that were built, or empty
+gpu_split_alignment: int
 
 def active_isa() -> str: ...
 def supported_isas() -> list[str]: ...
@@ -58,10 +61,11 @@ def matrix_forward(
 def matrix_backward(
     is_double: bool, sets: _Sets, centred: Tensor, mask: _Array, upstream: Tensor, out: Tensor, workspace: Tensor, /
 ) -> None: ...
-def penalty_workspace(is_double: bool, layers: _Layers, threads: int, /) -> int: ...
+def penalty_workspace(is_double: bool, shapes: Sequence[int], scale_free: bool, threads: int, /) -> int: ...
 def penalties(
     is_double: bool,
-    layers: _Layers,
+    shapes: Sequence[int],
+    scale_free: bool,
     weights: Sequence[Tensor],
     values: Tensor,
     gradients: Sequence[Tensor],
@@ -69,40 +73,32 @@ def penalties(
     threads: int,
     /,
 ) -> None: ...
-def prototypes_workspace(is_double: bool, shape: _Episodes, k: int, gradients: bool, /) -> int: ...
-def prototypes_run(
+def prototypes_run(is_double: bool, problem: Problem, workspace: _Array, threads: int, /) -> int: ...
+def class_means(is_double: bool, problem: Means, backward: bool, threads: int, /) -> bool: ...
+def gpu_direct_workspace(is_double: bool, shape: _Shape, chunk: _Shape, gradients: bool, /) -> int: ...
+def gpu_direct(is_double: bool, problem: Problem, chunk: _Shape, workspace: Tensor, stream: _Stream, /) -> None: ...
+def gpu_split_workspace(is_double: bool, shape: _Shape, chunk: _Shape, gradients: bool, /) -> int: ...
+def gpu_split(
+    step: int,
     is_double: bool,
-    shape: _Episodes,
-    queries: Tensor,
-    prototypes: Tensor,
-    workspace: _Array,
-    head: int,
-    scale: float,
-    labels: _Array,
-    soft_targets: _Array,
-    k: int,
-    out: _Array,
-    distances: _Array,
-    nearest: _Array,
-    total: _Array,
-    upstream: _Array,
-    weight: float,
-    query_gradient: _Array,
-    prototype_gradient: _Array,
-    scale_gradient: _Array,
+    problem: Problem,
+    chunk: _Shape,
+    arrays: Sequence[_Array | int],
+    workspace: Tensor,
+    stream: _Stream,
     /,
-) -> bool: ...
-def class_means(
+) -> None: ...
+def gpu_topk_gradients(is_double: bool, problem: Problem, class_sums: Tensor, stream: _Stream, /) -> None: ...
+def gpu_scale_gradients(
     is_double: bool,
-    source: Tensor,
-    labels: Tensor,
-    shared_labels: bool,
-    episodes: int,
-    rows: int,
-    classes: int,
-    dimensions: int,
-    out: Tensor,
-    backward: bool,
-    threads: int,
+    factor: Tensor,
+    by_query: Tensor,
+    query_values: int,
+    by_prototype: Tensor,
+    prototype_values: int,
+    by_scale: _Array,
+    stream: _Stream,
     /,
-) -> bool: ...
+) -> None: ...
+def gpu_means(is_double: bool, problem: Means, shares: Tensor, scratch: _Array, copies: int, stream: _Stream, /) -> None: ...
+def gpu_means_backward(is_double: bool, problem: Means, shares: Tensor, stream: _Stream, /) -> None: ...

@@ -17,7 +17,7 @@ from lowshot_ext.covariance.distance import (
 )
 from lowshot_ext.covariance.matrix import CovarianceFunction, covariance
 from lowshot_ext.orthogonality.network import OrthogonalityPenalty
-from lowshot_ext.orthogonality.penalty import OrthogonalityPenaltyFunction, orthogonality_penalty
+from lowshot_ext.orthogonality.penalty import OrthogonalityPenaltyFunction, ScaleFreePenaltyFunction, orthogonality_penalty
 from lowshot_ext.prototypes.functions import (
     ClassPrototypesFunction,
     PrototypeCrossEntropyFunction,
@@ -45,6 +45,7 @@ __all__ = [
     "PrototypeLogSoftmaxFunction",
     "PrototypeLogitsFunction",
     "PrototypeTopkFunction",
+    "ScaleFreePenaltyFunction",
     "available_backends",
     "build_info",
     "class_prototypes",

@@ -2,15 +2,16 @@
 
 import functools
 import importlib.util
-import json
 import os
-from pathlib import Path
+import warnings
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from lowshot_ext._native import LOAD_PROBLEM, C
+from lowshot_ext._self_check import find_fault
+from lowshot_ext._torch_compat import constant_when_compiling, is_recording_torch_ops
 
 Backend = Literal["auto", "native", "triton", "torch"]
 
@@ -22,28 +23,22 @@ OPS = {
     "covariance_distance": "native",
     "covariance_distance_to": "native",
     "orthogonality_penalty": "triton",
-    "class_prototypes": "triton",
-    "prototype_logits": "triton",
-    "prototype_log_softmax": "triton",
-    "prototype_cross_entropy": "triton",
-    "prototype_topk": "triton",
+    "class_prototypes": "native",
+    "prototype_logits": "native",
+    "prototype_log_softmax": "native",
+    "prototype_cross_entropy": "native",
+    "prototype_topk": "native",
 }
-# By compute capability, the ops whose kernel has passed `make gpu-check` and beaten the torch backend.
-APPROVALS = Path(__file__).with_name("gpu_approved.json")
+_LEAST_CAPABILITY = {"native": (7, 5), "triton": (8, 0)}
+_ON_CPU = "torch" if LOAD_PROBLEM else "native"
+_NO_TRITON = "Triton is not installed; run `pip install '.[gpu]'` in the lowshot checkout"
+
+_settled: dict[tuple[str, int], str] = {}  # what `auto` picks, by op and GPU, once that is known
+_reported: set[str] = set()
 
 
-def capability(index: int | None = None) -> str:
-    return "{}.{}".format(*torch.cuda.get_device_capability(index))
-
-
-@functools.cache
-def _gpu_obstacle(backend: str, index: int) -> str | None:
-    if torch.version.hip or torch.cuda.get_device_capability(index) < (8, 0):
-        return "its kernels need an NVIDIA GPU of compute capability 8.0 or more"
-    if backend == "triton":
-        return None
-    with torch.cuda.device(index):
-        return C.cuda_obstacle(index) or None
+def _is_supported(backend: str, index: int) -> bool:
+    return not torch.version.hip and torch.cuda.get_device_capability(index) >= _LEAST_CAPABILITY[backend]
 
 
 @functools.cache
@@ -51,72 +46,113 @@ def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+@functools.cache
+def _gpu_obstacle(backend: str, index: int) -> str | None:
+    if not _is_supported(backend, index):
+        return "its kernels need an NVIDIA GPU of compute capability {}.{} or more".format(*_LEAST_CAPABILITY[backend])
+    if backend == "triton":
+        return None if _has_triton() else _NO_TRITON
+    if LOAD_PROBLEM or not C.cuda:
+        return LOAD_PROBLEM or "lowshot was built without CUDA; reinstall it with LOWSHOT_CUDA=1 to see why"
+    with torch.cuda.device(index):
+        return C.cuda_obstacle(index) or None
+
+
+@constant_when_compiling
 def _obstacle(op: str, backend: str, device: str, index: int | None = None) -> str | None:
     """Why `backend` cannot run `op` on this device, or None."""
     if backend == "native" and device == "cpu":
         return LOAD_PROBLEM
     if backend != OPS[op]:
-        return "it has no Triton kernel" if backend == "triton" else f"it has no C++ kernel for {device} tensors"
-    if backend == "triton" and not _has_triton():
-        return "Triton is not installed; run `pip install '.[gpu]'` in the lowshot checkout"
+        missing = "Triton kernel" if backend == "triton" else f"C++ kernel for {device} tensors"
+        return f"it has no {missing}; use backend='auto'"
     if device != "cuda":
-        interpreted = backend == "triton" and device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-        return None if interpreted else f"its kernel does not take {device} tensors"
-    if backend == "native" and (LOAD_PROBLEM or not C.cuda):
-        return LOAD_PROBLEM or "lowshot was built without CUDA; reinstall it with nvcc on the PATH"
-    if not torch.cuda.is_available():
+        if backend == "triton" and device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
+            return None if _has_triton() else _NO_TRITON
+        return f"its kernel does not take {device} tensors"
+    if index is None and not torch.cuda.is_available():
         return "torch finds no CUDA GPU"
     return _gpu_obstacle(backend, torch.cuda.current_device() if index is None else index)
 
 
-@functools.cache
-def _approved(index: int) -> list[str]:
-    return json.loads(APPROVALS.read_text())["approved"].get(capability(index), [])
+def _settle(op: str, index: int) -> str:
+    """Picks the kernel if it loads and passes its check. Otherwise it warns, once for each cause."""
+    backend = OPS[op]
+    if not _is_supported(backend, index):
+        return _settled.setdefault((op, index), "torch")
+    fault = obstacle = _gpu_obstacle(backend, index)
+    if not obstacle:
+        # The check waits for the card, which would break a capture. It runs at the next call outside one.
+        if torch.cuda.is_current_stream_capturing():
+            return backend
+        fault = find_fault(op, backend, f"cuda:{index}")
+    _settled[op, index] = "torch" if fault else backend
+    if fault and (cause := obstacle or op) not in _reported:
+        _reported.add(cause)
+        warnings.warn(f"{op} will use its slower torch backend on cuda:{index}: {fault}", RuntimeWarning, stacklevel=5)
+    return _settled[op, index]
 
 
+@constant_when_compiling
 def default_backend(op: str, device: str, index: int | None = None) -> str:
-    """What `backend="auto"` picks for ordinary tensors on this device."""
-    if device == "cuda" and torch.cuda.is_available():
-        index = torch.cuda.current_device() if index is None else index
-        return OPS[op] if op in _approved(index) and not _obstacle(op, OPS[op], device, index) else "torch"
-    return "native" if device == "cpu" and LOAD_PROBLEM is None else "torch"
+    """What `backend="auto"` picks for ordinary tensors. On a GPU, the first call for an op checks its kernels.
 
+    Args:
+        op: an op's name, such as "prototype_logits".
+        device: a type of device, such as "cpu" or "cuda".
+        index: which GPU; by default the current one.
 
-# What `torch.compiler.assume_constant_result` does, without the seconds that it takes to import the compiler.
-vars(_obstacle)["_dynamo_marked_constant"] = vars(default_backend)["_dynamo_marked_constant"] = True
+    Returns:
+        "native", "triton" or "torch".
+    """
+    if device != "cuda":
+        return _ON_CPU if device == "cpu" else "torch"
+    if index is None:
+        if not torch.cuda.is_available():
+            return "torch"
+        index = torch.cuda.current_device()
+    return _settled.get((op, index)) or _settle(op, index)
 
 
 def available_backends(op: str, device: str) -> list[str]:
-    """The backends that can run `op` on "cpu" or "cuda" when they are named."""
+    """The backends that can run an op when they are named.
+
+    Args:
+        op: an op's name, such as "prototype_logits".
+        device: "cpu" or "cuda".
+    """
     return [*(name for name in ("native", "triton") if _obstacle(op, name, device) is None), "torch"]
 
 
 def _place(tensor: Tensor) -> tuple[str, int | None]:
-    return ("cpu", None) if tensor.is_cpu else (tensor.device.type, tensor.device.index)
+    device = tensor.device
+    return "cuda" if tensor.is_cuda else device.type, device.index
 
 
 def choose_backend(op: str, requested: str, *tensors: Tensor) -> str:
     """Resolve "auto"."""
     if requested == "torch":
         return requested
-    if requested not in ("auto", "native", "triton"):
-        raise ValueError(f"backend must be 'auto', 'native', 'triton' or 'torch', got {requested!r}")
     # Kernels read memory directly, and wrapped tensors have none.
-    wrapped = torch._C._are_functorch_transforms_active()
+    wrapped = is_recording_torch_ops()
     for tensor in tensors:
         wrapped = wrapped or type(tensor) not in _PLAIN
     if requested == "auto":
-        return "torch" if wrapped else default_backend(op, *_place(tensors[0]))
+        if wrapped:
+            return "torch"
+        return _ON_CPU if tensors[0].is_cpu else default_backend(op, *_place(tensors[0]))
+    if requested not in ("native", "triton"):
+        raise ValueError(f"backend must be 'auto', 'native', 'triton' or 'torch', got {requested!r}")
     if wrapped:
         raise RuntimeError(
-            f"backend {requested!r} cannot run {op}: it takes plain tensors, not subclasses or those of torch.func; "
-            "use backend='auto'"
+            f"backend {requested!r} cannot run {op}: it takes plain tensors, not subclasses or those of torch.func, "
+            "torch.export or torch.jit.trace; use backend='auto'"
         )
     return requested
 
 
 def require_kernel(op: str, backend: str, tensor: Tensor) -> None:
     """A backend that is named explicitly runs or raises. Functions call this, since users may apply them."""
-    reason = _obstacle(op, backend, *_place(tensor))
+    reason = LOAD_PROBLEM if backend == "native" and tensor.is_cpu else _obstacle(op, backend, *_place(tensor))
     if reason:
         raise RuntimeError(f"backend {backend!r} cannot run {op}: {reason}")

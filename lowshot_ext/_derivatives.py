@@ -1,12 +1,15 @@
 """Keeps higher derivatives honest: they are right or they raise, and are never silently zero."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lowshot_ext._torch_compat import func_derivative_order, graph_is_kept, in_forward_mode, is_batched_gradient
 from lowshot_ext._validation import as_dtype
+
+_NO_SECOND_DERIVATIVE = "lowshot's covariance distances and ky_fan_norm have no second derivative"
 
 
 class _Refuse(torch.autograd.Function):
@@ -24,13 +27,13 @@ class _Refuse(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        raise RuntimeError("lowshot's covariance distances and ky_fan_norm have no second derivative")
+        raise RuntimeError(_NO_SECOND_DERIVATIVE)
 
 
 def is_differentiated(first: Tensor, second: Tensor) -> bool:
     """Whether autograd, in either mode, must see an op on these."""
     tracked = torch.is_grad_enabled() and (first.requires_grad or second.requires_grad)
-    return tracked or torch.autograd.forward_ad._current_level >= 0
+    return tracked or in_forward_mode()
 
 
 def refuse_second_derivative(gradient: Tensor, *sources: Tensor) -> Tensor:
@@ -54,12 +57,29 @@ class _FirstOrderOnly(torch.autograd.Function):
         return refuse_second_derivative(upstream[0], *ctx.saved_tensors), None
 
 
+def _can_refuse() -> bool:
+    """A traced or compiled graph cannot hold a Function that raises."""
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+
+
 def first_order_only(tensor: Tensor, partner: Tensor) -> Tensor:
     """The identity, except that its gradient cannot be differentiated by `tensor` or `partner`."""
-    # Compiled graphs refuse a second backward by themselves, unless torch.func inlines it.
-    if torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active():
-        return tensor
-    return _FirstOrderOnly.apply(tensor, partner)
+    if torch.compiler.is_compiling() and func_derivative_order() > 1:
+        raise RuntimeError(_NO_SECOND_DERIVATIVE)
+    return _FirstOrderOnly.apply(tensor, partner) if _can_refuse() else tensor
+
+
+def first_order_result(value: Tensor) -> Tensor:
+    """The identity, except that its second derivative is NaN in graphs where `first_order_only` could not raise."""
+    if _can_refuse():
+        return value
+    # At zero, |z|^1.5 has value 0 and slope 0, but no curvature.
+    return value + (value - value.detach()).abs().pow(1.5)
+
+
+def needs_reference(upstream: Tensor) -> bool:
+    """Whether a backward pass must be made of torch's own ops: it is being differentiated, or vectorised."""
+    return torch.is_grad_enabled() or is_batched_gradient(upstream)
 
 
 def differentiable_gradients(reference: Callable[..., Tensor], upstream: Tensor, *inputs: Any) -> tuple[Any, ...]:
@@ -74,17 +94,9 @@ def differentiable_gradients(reference: Callable[..., Tensor], upstream: Tensor,
     return tuple(by_position.get(i) for i in range(len(inputs)))
 
 
-def scaled(saved: Sequence[Tensor], upstream: Tensor) -> Sequence[Tensor]:
-    """Gradients that forward formed, times the upstream gradient: one number for all, or one each.
-
-    Unless the graph is retained, nothing will read them again, so they are handed over and not copied.
-    """
-    shared = upstream.dim() == 0
-    if torch.compiler.is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph():
-        return [gradient * (upstream if shared else upstream[i]) for i, gradient in enumerate(saved)]
-    if not (upstream.is_cpu and upstream.tolist() in (1, [1] * len(saved))):
-        torch._foreach_mul_(list(saved), upstream if shared else upstream.unbind())
-    return saved
+def may_overwrite_saved() -> bool:
+    """Whether nothing will read a Function's saved tensors after this backward pass."""
+    return not (torch.compiler.is_compiling() or graph_is_kept())
 
 
 def shaped_like(gradient: Tensor, source: Tensor) -> Tensor:

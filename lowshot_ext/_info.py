@@ -22,7 +22,7 @@ def build_info() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "extension": LOAD_PROBLEM or f"built by compiler {C.compiler}, {'with' if C.openmp else 'without'} OpenMP",
         "instruction_set": C and C.active_isa(),
-        "cuda_kernels": "built for sm_80, sm_90 and newer" if C and C.cuda else None,
+        "cuda_kernels": f"built for {C.cuda} and newer" if C and C.cuda else None,
         "triton": _triton_version(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "backends": {op: {device: default_backend(op, device) for device in ("cpu", "cuda")} for op in OPS},

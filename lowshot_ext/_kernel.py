@@ -4,6 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.compiler import is_compiling
+
+from lowshot_ext._torch_compat import dispatch_mode_count
 
 Run = TypeVar("Run", bound=Callable[..., Any])
 
@@ -21,8 +24,7 @@ def kernel(outputs: Callable[..., Any]) -> Callable[[Run], Run]:
         op.register_fake(outputs)
 
         def call(*arguments: Any) -> Any:
-            traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
-            return op(*arguments) if traced else run(*arguments)
+            return op(*arguments) if is_compiling() or dispatch_mode_count() else run(*arguments)
 
         return cast(Run, call)
 

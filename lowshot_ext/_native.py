@@ -11,6 +11,7 @@ import torch  # before the extension, so that both use one OpenMP runtime
 from torch import Tensor
 
 from lowshot_ext._digest import source_digest
+from lowshot_ext._torch_compat import stream_of
 
 
 def _load() -> tuple[Any, str | None]:
@@ -36,8 +37,7 @@ def run_beside(tensor: Tensor, function: Callable[..., Any], *arguments: Any) ->
     """Calls `function` with where to run as its last argument: torch's thread count, or its GPU and stream."""
     if tensor.is_cpu:
         return function(*arguments, torch.get_num_threads())
-    with torch.cuda.device(tensor.device):
-        return function(*arguments, (tensor.device.index, torch.cuda.current_stream().cuda_stream))
+    return function(*arguments, stream_of(tensor))
 
 
 def dense(tensor: Tensor) -> Tensor:

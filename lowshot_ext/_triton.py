@@ -9,10 +9,35 @@ import triton.language as tl
 from torch import Tensor
 
 
+# These come from the caller, and may be views that start anywhere.
+_UNALIGNED = ("weights", "upstream")
+
+
 def entry(function: Callable[..., None]) -> Any:
     """`triton.jit` for a kernel that is launched. Of its sizes only `dimensions` may cause a recompilation."""
-    sizes = [name for name, kind in function.__annotations__.items() if kind is tl.int32 and name != "dimensions"]
-    return triton.jit(function, do_not_specialize=sizes)
+    arguments = function.__annotations__
+    sizes = [name for name, kind in arguments.items() if kind is tl.int32 and name != "dimensions"]
+    unaligned = [name for name in arguments if name in _UNALIGNED]
+    return triton.jit(function, do_not_specialize=sizes, do_not_specialize_on_alignment=unaligned)
+
+
+class RepeatedLaunch:
+    """A launch on the current device and stream, whose arguments always have the same types and constants.
+
+    Triton spends longer finding the compiled kernel than launching it, so that is done only once.
+    """
+
+    def __init__(self, function: Any, programs: int, warps: int, stages: int = 1) -> None:
+        self.function, self.grid = function, (programs, 1, 1)
+        self.options = {"num_warps": warps, "num_stages": stages}
+        self.compiled: Any = None
+
+    def __call__(self, *arguments: Any) -> None:
+        if self.compiled:
+            self.compiled(*arguments)
+        # Triton's interpreter compiles nothing, and returns None.
+        elif (kernel := self.function[self.grid](*arguments, **self.options)) is not None:
+            self.compiled = kernel[self.grid]
 
 
 def launch(function: Any, programs: int, first: Tensor, *arguments: Any, **constants: Any) -> None:

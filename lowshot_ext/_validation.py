@@ -5,6 +5,8 @@ import operator
 import torch
 from torch import Tensor
 
+from lowshot_ext._torch_compat import dispatch_mode_count, in_func_transform
+
 _REALS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -37,22 +39,49 @@ def check_same_width(first_name: str, first: Tensor, second_name: str, second: T
         raise ValueError(f"{first_name} has {first.shape[-1]} dimensions, but {second_name} has {second.shape[-1]}")
 
 
-def check_range(name: str, indices: Tensor, count: int) -> None:
-    """Raise for an index outside [0, count) where looking is free. Elsewhere that item becomes NaN."""
-    opaque = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    if opaque or type(indices) is not Tensor or not indices.is_cpu or indices.numel() == 0:
-        return
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python may branch on this tensor's values: it has some, and no graph is being recorded."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or dispatch_mode_count():
+        return False
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def check_range(name: str, indices: Tensor, count: int, ignored: int | None = None) -> bool:
+    """Raise for an index outside [0, count) where looking is free, and return whether it was."""
+    if not (indices.is_cpu and can_read(indices)) or in_func_transform():
+        return False
+    if indices.numel() == 0:
+        return True
     low, high = map(int, indices.aminmax())
+    if ignored in (low, high):
+        return check_range(name, indices[indices != ignored], count)
     if low < 0 or high >= count:
         raise IndexError(f"{name} must lie in [0, {count}), but holds {low if low < 0 else high}")
+    return True
+
+
+def ceil_div(value: int, step: int) -> int:
+    return (value + step - 1) // step
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
+
+
+def integer(name: str, value: int) -> int:
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return value if isinstance(value, int) else operator.index(value)
 
 
 def positive_int(name: str, value: int) -> int:
-    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if type(value) is not int:
+        value = integer(name, value)
     if value < 1:
         raise ValueError(f"{name} must be at least 1, got {value}")
-    return value if isinstance(value, int) else operator.index(value)
+    return value
 
 
 def broadcast(first_name: str, first: tuple[int, ...], second_name: str, second: tuple[int, ...]) -> tuple[int, ...]:

@@ -20,7 +20,10 @@ def _quicker_interpreter():
     """Triton's interpreter patches its language again at every nested call. Once a launch for each module is enough."""
     from triton.runtime import interpreter
 
+    from tests.gpu.emulation import tensor_core_product
+
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+    dot = interpreter.InterpreterBuilder.create_dot
 
     def patch_once(function):
         if function.__module__ not in patched:
@@ -30,7 +33,14 @@ def _quicker_interpreter():
             interpreter.tl.tensor.__index__ = lambda value: int(value.handle.data.item())
             return scope
 
+    def truncating_dot(builder, a, b, total, *options):
+        """The interpreter's own product rounds to nearest, which hides the drift of long sums."""
+        if a.data.dtype != np.float16:
+            return dot(builder, a, b, total, *options)
+        return interpreter.TensorHandle(tensor_core_product(a.data, b.data, total.data), total.dtype.scalar)
+
     with pytest.MonkeyPatch.context() as changes:
+        changes.setattr(interpreter.InterpreterBuilder, "create_dot", truncating_dot)
         changes.setattr(interpreter, "_patch_lang", patch_once)
         changes.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: patched.clear() or launch(*a, **k))
         yield
@@ -72,6 +82,15 @@ def backbone_file(pictures, tmp_path_factory):
     path = tmp_path_factory.mktemp("backbone") / "net"
     train_backbone(images, range(20, 45), range(45, 50), labels=labels, recipe="plain", steps=20).last.save(path)
     return path
+
+
+@pytest.fixture
+def reduced_precision():
+    """Lets float32 products use TF32 or bfloat16, on hardware that has them."""
+    torch.set_float32_matmul_precision("medium")
+    yield
+    assert torch.get_float32_matmul_precision() == "medium"
+    torch.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,9 @@ struct Address {
   operator T*() const { return reinterpret_cast<T*>(value); }
 };
 
+// A CUDA device and stream.
+using StreamTuple = std::tuple<int, std::uintptr_t>;
+
 template <class Struct, class Tuple>
 Struct from_tuple(const Tuple& tuple) {
   return std::apply([](auto... fields) { return Struct{fields...}; }, tuple);
@@ -32,6 +35,7 @@ auto with_real(bool is_double, Body body) { return is_double ? body(double{}) : 
 void bind_covariance(pybind11::module_& module);
 void bind_orthogonality(pybind11::module_& module);
 void bind_prototypes(pybind11::module_& module);
+void bind_gpu_prototypes(pybind11::module_& module);
 
 }  // namespace lowshot
 

@@ -129,7 +129,7 @@ class TeamBlock {
       const double v_i = v[i], w_i = w[i];
       double dot = 0;
       // Large matrices are in global memory, so several loads go out before the first store.
-      constexpr int kBatch = 4;
+      constexpr int kBatch = 16;
       for (int first = begin + lane(); first < end; first += kBatch * kWarp) {
         double entries[kBatch];
         for (int b = 0; b < kBatch; ++b) entries[b] = first + b * kWarp < end ? row[first + b * kWarp] : 0;

@@ -1,10 +1,8 @@
 #include "covariance/cuda.h"
 
-#include <cuda_runtime.h>
-
 #include <new>
-#include <stdexcept>
 
+#include "common/gpu.h"
 #include "covariance/team.h"
 
 namespace lowshot::cuda {
@@ -50,12 +48,6 @@ __global__ void __launch_bounds__(kBackwardThreads) backward_kernel(const __grid
   backward_block(Threads<kBackwardThreads>{nullptr}, problem, blockIdx.x, gridDim.x);
 }
 
-void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // so that the next launch is not blamed
-  throw std::runtime_error(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status));
-}
-
 int attribute(cudaDeviceAttr which, int device) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, which, device), "describe the device");
@@ -72,7 +64,7 @@ TeamPlan plan_for(const Shape& shape, Index pairs, int device) {
 std::string obstacle(int device) {
   try {
     cudaFuncAttributes attributes;
-    check(cudaSetDevice(device), "select the device");
+    const OnDevice selected(device);
     check(cudaFuncGetAttributes(&attributes, forward_kernel<float>), "load lowshot's kernels");
     return "";
   } catch (const std::runtime_error& error) {
@@ -88,7 +80,7 @@ Index covariance_workspace(const Shape& shape, Index pairs, int device) {
 template <class T>
 void covariance_forward(const Forward<T>& problem, char* workspace, Stream stream) {
   if (problem.pairs == 0) return;
-  check(cudaSetDevice(stream.device), "select the device");
+  const OnDevice selected(stream.device);
   const TeamPlan plan = plan_for(problem.shape, problem.pairs, stream.device);
   // Always the device's limit, so that launches from two host threads cannot lower it for each other.
   check(cudaFuncSetAttribute(forward_kernel<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, int(plan.shared_capacity)),
@@ -100,7 +92,7 @@ void covariance_forward(const Forward<T>& problem, char* workspace, Stream strea
 template <class T>
 void covariance_backward(const Backward<T>& problem, Stream stream) {
   if (problem.tasks() == 0) return;
-  check(cudaSetDevice(stream.device), "select the device");
+  const OnDevice selected(stream.device);
   const int blocks = int(lesser<Index>(problem.tasks(), 1 << 16));
   backward_kernel<<<blocks, kBackwardThreads, 0, cudaStream_t(stream.handle)>>>(problem);
   check(cudaGetLastError(), "launch the covariance gradient");

@@ -1,19 +1,10 @@
-// Launchers for the CUDA kernels. None waits for the device, and each throws if CUDA reports an error.
+// Launchers for the CUDA kernels.
 #pragma once
 
-#include <string>
-
+#include "common/stream.h"
 #include "covariance/problem.h"
 
 namespace lowshot::cuda {
-
-struct Stream {
-  int device;
-  std::uintptr_t handle;
-};
-
-// Why the kernels cannot run on this device, or an empty string.
-std::string obstacle(int device);
 
 Index covariance_workspace(const covariance::Shape& shape, Index pairs, int device);
 

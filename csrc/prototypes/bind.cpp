@@ -1,49 +1,54 @@
-#include "common/bind.h"
+#include "prototypes/bind.h"
 
-#include <algorithm>
 #include <numeric>
-
-#include "prototypes/problem.h"
 
 namespace lowshot {
 namespace {
 
 using namespace prototypes;
-using ShapeTuple = std::tuple<Index, Index, Index, Index, int>;
 
-Index workspace_bytes(bool is_double, ShapeTuple shape, Index k, bool gradients) {
-  return with_real(is_double, [&](auto real) { return LOWSHOT_DISPATCH(prototypes_workspace<decltype(real)>(from_tuple<Shape>(shape), k, gradients)); });
+constexpr Index kDone = 0, kStrayLabel = -1;
+
+// Returns kDone or kStrayLabel. If it needs a workspace and was given none, it only returns the size in bytes.
+template <class T>
+Index run_typed(Problem<T> problem, char* workspace) {
+  const Index rows = problem.shape.rows(), classes = problem.shape.classes;
+  if (!workspace && rows > 0) {
+    const Index bytes = LOWSHOT_DISPATCH(prototypes_workspace<T>(problem.shape, problem.k, problem.query_gradient));
+    if (bytes > 0) return bytes;
+  }
+  double denominator = problem.targets.mean ? 0 : 1;
+  for (Index row = 0; row < rows && problem.head == Head::cross_entropy; ++row) {
+    if (problem.targets.is_stray(row, classes)) return kStrayLabel;
+    if (problem.targets.mean) denominator += problem.targets.count(row, classes);
+  }
+  problem.weight = T(gradient_share(denominator));
+  if (problem.scale_at) problem.scale = *problem.scale_at;
+
+  std::vector<T> losses(problem.total ? rows : 0), scale_terms(problem.scale_gradient ? rows : 0);
+  if (problem.total) problem.out = losses.data();
+  if (problem.scale_gradient) problem.scale_terms = scale_terms.data();
+  if (rows > 0) LOWSHOT_DISPATCH(prototypes_run(problem, workspace));
+  if (problem.total) *problem.total = T(std::accumulate(losses.begin(), losses.end(), 0.0) / denominator);
+  if (problem.scale_gradient) *problem.scale_gradient = T(std::accumulate(scale_terms.begin(), scale_terms.end(), 0.0));
+  return kDone;
 }
 
-// Returns whether every label was in range. `total` gets the sum of the losses times `weight`.
-bool run(bool is_double, ShapeTuple sizes, Address queries, Address prototypes, Address workspace, int head, double scale,
-         Address labels, Address soft_targets, Index k, Address out, Address distances, Address nearest, Address total, Address upstream,
-         double weight, Address query_gradient, Address prototype_gradient, Address scale_gradient) {
+Index run(bool is_double, const ProblemTuple& given, Address workspace, int threads) {
   return with_real(is_double, [&](auto real) {
-    using T = decltype(real);
-    Problem<T> problem{from_tuple<Shape>(sizes), Head(head), queries, prototypes, T(scale), labels, soft_targets, k, out, distances,
-                       nearest, upstream, T(weight), query_gradient, prototype_gradient, scale_gradient};
-    const Index rows = problem.shape.episodes * problem.shape.queries;
-    std::vector<T> losses(total.value ? rows : 0);
-    if (total.value) problem.out = losses.data();
-    if (rows > 0) LOWSHOT_DISPATCH(prototypes_run(problem, workspace));
-    if (T* sum = total) *sum = T(weight * std::accumulate(losses.begin(), losses.end(), 0.0));
-    return !problem.labels || std::all_of(problem.labels, problem.labels + rows, [&](Index c) { return 0 <= c && c < problem.shape.classes; });
+    auto problem = problem_from<decltype(real)>(given);
+    problem.shape.threads = threads;
+    return run_typed(problem, workspace);
   });
 }
 
-bool means(bool is_double, Address in, Address labels, bool shared_labels, Index episodes, Index rows, Index classes, Index dimensions,
-           Address out, bool backward, int threads) {
-  return with_real(is_double, [&](auto real) {
-    const Means<decltype(real)> problem{in, labels, shared_labels, episodes, rows, classes, dimensions, out};
-    return LOWSHOT_DISPATCH(class_means(problem, backward, threads));
-  });
+bool means(bool is_double, const MeansTuple& problem, bool backward, int threads) {
+  return with_real(is_double, [&](auto real) { return LOWSHOT_DISPATCH(class_means(from_tuple<Means<decltype(real)>>(problem), backward, threads)); });
 }
 
 }  // namespace
 
 void bind_prototypes(pybind11::module_& module) {
-  module.def("prototypes_workspace", workspace_bytes);
   module.def("prototypes_run", run, WithoutGil());
   module.def("class_means", means, WithoutGil());
 }

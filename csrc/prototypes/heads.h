@@ -88,17 +88,23 @@ class RowHead {
     write_weights(softmax.best, [&](Index c, int count) { return given(c, count) - load(weights + c, count) * share; });
   }
 
-  void cross_entropy() const {
+  // `scratch` has room for a row of targets. Labels have been checked.
+  void cross_entropy(T* scratch) const {
+    const prototypes::Targets<T>& targets = problem.targets;
     const Softmax<T> softmax(distances, classes, problem.scale, weights);
-    const T* soft = problem.soft_targets ? problem.soft_targets + row * classes : nullptr;
-    const Index label = soft ? 0 : problem.labels[row];
-    const bool valid = 0 <= label && label < classes;
-    T mass = valid ? 1 : T(NAN), excess = valid ? distances[label] - softmax.best : 0;
+    const bool ignored = targets.is_ignored(row);
+    const T* soft = targets.probabilities ? targets.probabilities + row * classes : nullptr;
+    if (targets.reweighted() && !ignored) {
+      for (Index c = 0; c < classes; ++c) scratch[c] = targets.at(row, c, classes);
+      soft = scratch;
+    }
+    const Index label = soft || ignored ? -1 : targets.labels[row];
+    T mass = label < 0 ? 0 : 1, excess = label < 0 ? 0 : distances[label] - softmax.best;
     if (soft) {
       mass = row_sum<T>(classes, [&](Index c, int count) { return load(soft + c, count); });
       excess = row_sum<T>(classes, [&](Index c, int count) { return load(soft + c, count) * (load(distances + c, count) - softmax.best); });
     }
-    if (problem.out) problem.out[row] = problem.scale * excess + mass * std::log(softmax.total);
+    if (problem.out) problem.out[row] = ignored ? 0 : problem.scale * excess + mass * std::log(softmax.total);
     if (!problem.query_gradient) return;
 
     const T upstream = problem.weight * (problem.upstream ? problem.upstream[row] : 1);
@@ -142,7 +148,7 @@ class RowHead {
       store(weights + c, derivative * factor, count);
       return derivative * (best - load(distances + c, count));
     });
-    if (problem.scale_gradient) problem.scale_gradient[row] = by_scale;
+    if (problem.scale_terms) problem.scale_terms[row] = by_scale;
   }
 
   void write_neighbour(Index place, Index c) const { problem.out[row * problem.k + place] = distances[c], problem.nearest[row * problem.k + place] = c; }

@@ -13,7 +13,7 @@ constexpr Index kMostTileRows = 192;
 template <class T>
 struct TileBuffers {
   Index rows, stride, centred_stride;
-  T *tile, *weights;
+  T *tile, *weights, *targets;
   T *centred, *panels;  // the centred queries by rows, and packed for the prototypes' gradient
   T *norms, *class_weights;
   Neighbour<T>* heap;
@@ -24,6 +24,7 @@ struct TileBuffers {
         centred_stride(shape.direct() ? 0 : padded_stride<T>(shape.dimensions)),
         tile(arena.take<T>(rows * stride)),
         weights(arena.take<T>(stride)),
+        targets(arena.take<T>(stride)),
         centred(arena.take<T>(rows * centred_stride)),
         panels(gradients ? arena.take<T>(rows * round_up(centred_stride, kPanel<T>)) : nullptr),
         norms(arena.take<T>(rows)),
@@ -66,7 +67,7 @@ class Sweep {
       for (Index i = 0; i < rows; ++i) {
         const T* distances = distances_saved ? problem.distances + (first + i) * classes : tile_row(i);
         const RowHead<T> head(problem, first + i, distances, work.weights);
-        if (problem.head == Head::cross_entropy) head.cross_entropy();
+        if (problem.head == Head::cross_entropy) head.cross_entropy(work.targets);
         else if (problem.head == Head::topk) head.topk(work.heap);
         else if (backward) head.scores_backward();
         else head.scores();

@@ -8,6 +8,7 @@ from torch import Tensor
 from lowshot_ext._backends import Backend, choose_backend, require_kernel
 from lowshot_ext._derivatives import refuse_second_derivative, shaped_like
 from lowshot_ext._kernel import distinct
+from lowshot_ext._torch_compat import is_batched_gradient
 from lowshot_ext.covariance import native, torch_backend
 from lowshot_ext.covariance.pairs import Pairs, lone_matrices, stored_and_rows, two_row_sets
 
@@ -34,12 +35,11 @@ class _DistanceFunction(torch.autograd.Function):
         factors, left_chosen, right_chosen, *inputs = ctx.saved_tensors
         weights = upstream[0].detach() if upstream[0].requires_grad else upstream[0]
         weights, rows = weights if weights.dim() == 1 else weights.reshape(-1), ctx.rows
+        run = native.distance_backward_in_torch if is_batched_gradient(upstream[0]) else native.distance_backward
         gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         for side, (source, chosen) in enumerate(zip(inputs, (left_chosen, right_chosen), strict=False)):
             if ctx.needs_input_grad[side]:
-                gradient = native.distance_backward(
-                    factors, weights, chosen, ctx.sets[side], rows[0], rows[1], side == 0
-                )
+                gradient = run(factors, weights, chosen, ctx.sets[side], rows[0], rows[1], side == 0)
                 if len(ctx.batches[side]) != 1:
                     gradient = gradient.view(*ctx.batches[side], *source.shape[-2:])
                 gradients[side] = refuse_second_derivative(shaped_like(gradient, source), upstream[0], *inputs)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lowshot_ext._backends import Backend, choose_backend, require_kernel
-from lowshot_ext._derivatives import differentiable_gradients, shaped_like
+from lowshot_ext._derivatives import differentiable_gradients, needs_reference, shaped_like
 from lowshot_ext._validation import check_real, working_dtype
 from lowshot_ext.covariance import native, torch_backend
 from lowshot_ext.covariance.pairs import Side, row_sets
@@ -45,7 +45,7 @@ class CovarianceFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         x, mask, flat_mask, centred = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if needs_reference(upstream[0]):
             return *differentiable_gradients(_in_torch, upstream[0], x, mask), None
         return shaped_like(ctx.kernels.matrix_backward(centred, flat_mask, upstream[0]), x), None, None
 

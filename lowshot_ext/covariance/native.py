@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lowshot_ext._kernel import kernel
 from lowshot_ext._native import C, dense, dense_or_none, large, run_beside, workspace
+from lowshot_ext._precision import product
 
 
 def _forward_outputs(
@@ -63,6 +64,17 @@ def distance_backward(
     is_double = factors.dtype == torch.float64
     run_beside(factors, C.covariance_backward, is_double, shape, for_left, *arrays, pairs, sets, gradient)
     return gradient
+
+
+def distance_backward_in_torch(
+    factors: Tensor, upstream: Tensor, chosen: Tensor | None, sets: int, left_rows: int, right_rows: int, for_left: bool
+) -> Tensor:
+    """`distance_backward` for a batch of upstream gradients, which a kernel cannot read."""
+    axes, *weights = factors.split([factors.shape[2] - left_rows - right_rows, left_rows, right_rows], 2)
+    by_pair = product(weights[0 if for_left else 1].mT, axes) * upstream[:, None, None]
+    if chosen is None:
+        return by_pair
+    return factors.new_zeros(sets, *by_pair.shape[1:]).index_add(0, chosen.clamp(0, sets - 1), by_pair)
 
 
 def _matrix_outputs(rows: Tensor, _mask: Any, batch: list[int]) -> tuple[Tensor, Tensor]:

@@ -1,42 +1,30 @@
 """The penalty of a whole network."""
 
+import operator
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lowshot_ext._backends import Backend
+from lowshot_ext._torch_compat import children_of, own_weight
+from lowshot_ext.orthogonality.layers import current_weight, find_layers, matching, settings_of
 from lowshot_ext.orthogonality.penalty import penalties
-
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-
-
-def _excluded(model: nn.Module, exclude: Iterable[str | nn.Module]) -> set[nn.Module]:
-    named = list(model.named_modules(remove_duplicate=False))
-    found: set[nn.Module] = set()
-    for entry in exclude:
-        matches = [m for name, m in named if (fnmatchcase(name, entry) if isinstance(entry, str) else m is entry)]
-        if not matches:
-            raise ValueError(f"exclude names {entry!r}, which is not among the model's named_modules()")
-        found.update(inner for module in matches for inner in module.modules())
-    return found
 
 
 class OrthogonalityPenalty:
-    """Call it to get the sum of `orthogonality_penalty` over a model's convolutions.
+    """Call it to get `orthogonality_penalty` over a model's convolutions: their sum, or if scale-free their mean.
 
-    It reads the weights at each call and is not a module, so it adds nothing to a state dict.
+    It reads the model's layers and weights at each call. It is not a module, so it adds nothing to a state dict.
 
     Args:
         model: any module with convolutions, plain or transposed.
         exclude: modules, or their names with shell wildcards. Everything inside them is left out.
-        squared: False sums each layer's square root.
-
-    Attributes:
-        layers: the convolutions that count, by name.
-        left_out: the reason for each layer that looks like a convolution and does not count.
+        squared: False takes each layer's square root.
+        scale_free: True takes each layer's scale-free form. The result then lies in [0, 1) for any model.
+        linear: whether `nn.Linear` layers count too.
+        backend: "auto", "native" on the CPU, "triton" on a GPU, or "torch".
     """
 
     def __init__(
@@ -45,53 +33,77 @@ class OrthogonalityPenalty:
         *,
         exclude: str | Iterable[str | nn.Module] = (),
         squared: bool = True,
+        scale_free: bool = False,
+        linear: bool = False,
         backend: Backend = "auto",
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-        excluded = _excluded(model, [exclude] if isinstance(exclude, (str, nn.Module)) else exclude)
-        self.squared, self.backend = squared, backend
-        self.layers: dict[str, Any] = {}
-        self.left_out: dict[str, str] = {}
-        owners: dict[tuple[Any, ...], str] = {}
-        for name, module in model.named_modules():
-            weight = module._parameters.get("weight")
-            if not isinstance(module, _CONVOLUTIONS):
-                shaped = weight is not None and not isinstance(weight, nn.UninitializedParameter) and weight.dim() > 2
-                if shaped or (hasattr(module, "kernel_size") and hasattr(module, "weight")):
-                    self.left_out[name] = f"{type(module).__name__} is not a torch.nn convolution"
-                continue
-            use = (id(module if weight is None else weight), module.stride, module.dilation, module.groups)
-            if module in excluded:
-                self.left_out[name] = "excluded"
-            elif owners.setdefault(use, name) != name:
-                self.left_out[name] = f"shares its weight with {owners[use]}"
-            else:
-                self.layers[name] = module
-        if not self.layers:
-            raise ValueError("model has no convolution to penalise" + (" outside exclude" if excluded else ""))
+        self._model, self._linear = model, linear
+        self._exclude = [exclude] if isinstance(exclude, (str, nn.Module)) else list(exclude)
+        for entry in self._exclude:
+            if not matching(model, entry):
+                raise ValueError(f"exclude names {entry!r}, which is not among the model's named_modules()")
+        self.squared, self.scale_free, self.backend = squared, scale_free, backend
+        self._scan()
+
+    def _scan(self) -> None:
+        layers, left_out = find_layers(self._model, self._exclude, self._linear)
+        if not layers:
+            reasons = sorted(set(left_out.values()))
+            raise ValueError("model has no convolution to penalise" + (f" ({'; '.join(reasons)})" if reasons else ""))
+        self._layers, self._left_out = layers, left_out
+        # A later call compares these with the model, which is far quicker than another scan.
+        self._modules = list(self._model.modules())
+        self._children = [dict(children) for children in children_of(self._modules)]
+        self._weighted = [self._model.get_submodule(name) for name in (*layers, *left_out)]
+        self._weights = [own_weight(module) for module in self._weighted]
+
+    def _follow_model(self) -> None:
+        """Scans again if a module has been added, removed or replaced, or a weight tied or untied."""
+        if torch.compiler.is_compiling():
+            modules = list(self._model.modules())
+            if len(modules) != len(self._modules) or not all(map(operator.is_, modules, self._modules)):
+                torch.compiler.disable(self._scan)()
+        elif children_of(self._modules) != self._children or not all(
+            map(operator.is_, map(own_weight, self._weighted), self._weights)
+        ):
+            self._scan()
+
+    @property
+    def layers(self) -> dict[str, Any]:
+        """The layers that count, by name."""
+        self._follow_model()
+        return self._layers
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        """The reason for each layer that looks like a convolution, or is Linear, and does not count."""
+        self._follow_model()
+        return self._left_out
 
     def _values(self) -> list[tuple[list[str], Tensor]]:
         """One kernel call for each device."""
-        by_device: dict[torch.device, list[tuple[str, Tensor, Any]]] = {}
-        for name, layer in self.layers.items():
-            weight = layer.weight
-            if isinstance(weight, nn.UninitializedParameter):
-                raise RuntimeError(f"layer {name!r} has no weight yet; run the model once first")
+        self._follow_model()
+        is_compiling = torch.compiler.is_compiling()
+        by_device: dict[torch.device, tuple[list[str], list[Tensor], list[Any]]] = {}
+        for name, layer in self._layers.items():
+            weight = current_weight(name, layer)
+            names, weights, settings = by_device.setdefault(weight.device, ([], [], []))
+            names.append(name)
             # One tensor may not enter a compiled Function twice.
-            weight = weight.view_as(weight) if torch.compiler.is_compiling() else weight
-            by_device.setdefault(weight.device, []).append((name, weight, (layer.stride, layer.dilation, layer.groups)))
+            weights.append(weight.view_as(weight) if is_compiling else weight)
+            settings.append(settings_of(layer))
         return [
-            (
-                [e[0] for e in entries],
-                penalties([e[1] for e in entries], [e[2] for e in entries], self.squared, self.backend),
-            )
-            for entries in by_device.values()
+            (names, penalties(weights, settings, self.squared, self.scale_free, self.backend))
+            for names, weights, settings in by_device.values()
         ]
 
     def __call__(self) -> Tensor:
-        first, *others = [values.sum() for _, values in self._values()]
-        return sum([other.to(first.device) for other in others], first)
+        """The penalty, as a scalar on the first layer's device."""
+        first, *others = [values for _, values in self._values()]
+        values = torch.cat([first, *[other.to(first.device) for other in others]]) if others else first
+        return values.mean() if self.scale_free else values.sum()
 
     def per_layer(self) -> dict[str, Tensor]:
         """Each layer's penalty by name, with gradients, so that layers can be weighted."""

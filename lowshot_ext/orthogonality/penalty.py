@@ -7,27 +7,17 @@ import torch
 from torch import Tensor
 
 from lowshot_ext._backends import Backend, choose_backend, require_kernel
-from lowshot_ext._derivatives import differentiable_gradients, scaled
-from lowshot_ext._validation import as_dtype, check_tensor, working_dtype
+from lowshot_ext._derivatives import differentiable_gradients, needs_reference
 from lowshot_ext.orthogonality import native, torch_backend
-from lowshot_ext.orthogonality.geometry import Geometry, PerAxis, geometry
-
-# A convolution's stride, dilation and groups.
-Settings = tuple[PerAxis, PerAxis, int]
+from lowshot_ext.orthogonality.geometry import PerAxis, Settings, describe, layer_shapes
 
 
-def _geometries(weights: Sequence[Tensor], settings: Sequence[Settings]) -> list[Geometry]:
-    for weight in weights[1:]:
-        check_tensor("each weight", weight, weights[0])
-    return [geometry(weight, *setting) for weight, setting in zip(weights, settings, strict=True)]
+def _in_torch(weights: Sequence[Tensor], shapes: list[int], scale_free: bool) -> Tensor:
+    layers = zip(weights, layer_shapes(shapes), strict=True)
+    return torch.stack([torch_backend.penalty(weight, shape, scale_free) for weight, shape in layers])
 
 
-def _in_torch(weights: Sequence[Tensor], layouts: Sequence[Geometry]) -> Tensor:
-    return torch.stack([torch_backend.penalty(*layer) for layer in zip(weights, layouts, strict=True)])
-
-
-def _kernels(backend: str, weight: Tensor) -> Any:
-    require_kernel("orthogonality_penalty", backend, weight)
+def _kernels(backend: str) -> Any:
     if backend == "native":
         return native
     from lowshot_ext.orthogonality import triton_backend
@@ -35,7 +25,32 @@ def _kernels(backend: str, weight: Tensor) -> Any:
     return triton_backend
 
 
-class OrthogonalityPenaltyFunction(torch.autograd.Function):
+def _forward(ctx: Any, settings: Any, backend: str, will_backward: bool, weights: Any, scale_free: bool) -> Tensor:
+    is_alone = isinstance(settings, tuple) and not isinstance(settings[-1], tuple)
+    ctx.shapes = describe(weights, [settings] if is_alone else settings)
+    require_kernel("orthogonality_penalty", backend, weights[0])
+    ctx.backend, ctx.scale_free, ctx.count = backend, scale_free, len(weights)
+    with_gradients = will_backward and any(ctx.needs_input_grad)
+    values, *kept = _kernels(backend).forward(weights, ctx.shapes, scale_free, with_gradients)
+    ctx.save_for_backward(*weights, *kept)
+    return values.sum() if is_alone else values
+
+
+class _PenaltyFunction(torch.autograd.Function):
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        saved = ctx.saved_tensors
+        weights, kept = saved[: ctx.count], saved[ctx.count :]
+        if not needs_reference(upstream[0]):
+            return None, None, None, *_kernels(ctx.backend).backward(weights, ctx.shapes, kept, upstream[0])
+
+        def reference(*weights: Tensor) -> Tensor:
+            return _in_torch(weights, ctx.shapes, ctx.scale_free)
+
+        return None, None, None, *differentiable_gradients(reference, upstream[0].reshape(-1), *weights)
+
+
+class OrthogonalityPenaltyFunction(_PenaltyFunction):
     """Squared penalties [L] on a kernel: `apply([(stride, dilation, groups), ...], backend, will_backward, *weights)`.
 
     For one weight, the settings may be given without a list, and the result is then a scalar.
@@ -44,45 +59,42 @@ class OrthogonalityPenaltyFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, settings: Any, backend: str, will_backward: bool, *weights: Tensor) -> Tensor:
-        is_alone = isinstance(settings, tuple) and not isinstance(settings[-1], tuple)
-        settings = [settings] if is_alone else settings
-        ctx.layouts = _geometries(weights, settings)
-        run = _kernels(backend, weights[0]).penalties
-        dtype = working_dtype(*weights)
-        flat = [number for layout in ctx.layouts for number in layout]
-        with_gradients = will_backward and any(ctx.needs_input_grad)
-        values, *gradients = run([as_dtype(weight, dtype) for weight in weights], flat, with_gradients)
-        ctx.save_for_backward(*weights, *gradients)
-        return values.sum() if is_alone else values
+        return _forward(ctx, settings, backend, will_backward, weights, scale_free=False)
+
+
+class ScaleFreePenaltyFunction(_PenaltyFunction):
+    """The scale-free penalties on a kernel. It takes the arguments of `OrthogonalityPenaltyFunction`."""
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Any) -> Any:
-        saved, count = ctx.saved_tensors, len(ctx.layouts)
-        weights, formed = saved[:count], saved[count:]
-        if torch.is_grad_enabled():
-            gradients = differentiable_gradients(
-                lambda *ws: _in_torch(ws, ctx.layouts), upstream[0].reshape(-1), *weights
-            )
-        else:
-            gradients = tuple(as_dtype(g, w.dtype) for g, w in zip(scaled(formed, upstream[0]), weights, strict=True))
-        return None, None, None, *gradients
+    def forward(ctx: Any, settings: Any, backend: str, will_backward: bool, *weights: Tensor) -> Tensor:
+        return _forward(ctx, settings, backend, will_backward, weights, scale_free=True)
 
 
-def _root(squares: Tensor, weights: Sequence[Tensor]) -> Tensor:
+def _root(squares: Tensor, weights: Sequence[Tensor], scale_free: bool) -> Tensor:
     """The square root, with value and gradient 0 where only rounding is left: its direction means nothing."""
-    filters = torch.stack([squares.new_full((), weight.shape[0]) for weight in weights])
-    zero = squares <= filters * (8 * torch.finfo(squares.dtype).eps) ** 2
+    noise = (8 * torch.finfo(squares.dtype).eps) ** 2
+    if scale_free:
+        zero = squares <= noise
+    else:
+        zero = squares <= torch.stack([squares.new_full((), weight.shape[0] * noise) for weight in weights])
     return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 
 
-def penalties(weights: Sequence[Tensor], settings: Sequence[Settings], squared: bool, backend: Backend) -> Tensor:
+def _on_kernel(settings: Any, backend: str, weights: Sequence[Tensor], scale_free: bool) -> Tensor:
+    function = ScaleFreePenaltyFunction if scale_free else OrthogonalityPenaltyFunction
+    return function.apply(settings, backend, torch.is_grad_enabled(), *weights)
+
+
+def penalties(
+    weights: Sequence[Tensor], settings: Sequence[Settings], squared: bool, scale_free: bool, backend: Backend
+) -> Tensor:
     """[L] penalties, for weights on one device."""
     chosen = choose_backend("orthogonality_penalty", backend, *weights)
     if chosen == "torch":
-        squares = _in_torch(weights, _geometries(weights, settings))
+        squares = _in_torch(weights, describe(weights, settings), scale_free)
     else:
-        squares = OrthogonalityPenaltyFunction.apply(settings, chosen, torch.is_grad_enabled(), *weights)
-    return squares if squared else _root(squares, weights)
+        squares = _on_kernel(settings, chosen, weights, scale_free)
+    return squares if squared else _root(squares, weights, scale_free)
 
 
 def orthogonality_penalty(
@@ -92,6 +104,7 @@ def orthogonality_penalty(
     dilation: PerAxis = 1,
     groups: int = 1,
     squared: bool = True,
+    scale_free: bool = False,
     backend: Backend = "auto",
 ) -> Tensor:
     """How far a convolution is from orthogonal: 0 exactly when all its singular values are 1.
@@ -105,10 +118,13 @@ def orthogonality_penalty(
         dilation: likewise.
         groups: as in the convolution.
         squared: False gives the square root, whose gradient at 0 is 0.
+        scale_free: True gives 1 - mean(s^2)^2 / mean(s^4) of the singular values s. That lies in [0, 1) at any
+            width, ignores the weight's scale, and is 0 exactly when all singular values are equal.
+        backend: "auto", "native" on the CPU, "triton" on a GPU, or "torch".
 
     Returns:
         A scalar.
     """
     if squared and (chosen := choose_backend("orthogonality_penalty", backend, weight)) != "torch":
-        return OrthogonalityPenaltyFunction.apply((stride, dilation, groups), chosen, torch.is_grad_enabled(), weight)
-    return penalties((weight,), ((stride, dilation, groups),), squared, backend).sum()
+        return _on_kernel((stride, dilation, groups), chosen, (weight,), scale_free)
+    return penalties((weight,), ((stride, dilation, groups),), squared, scale_free, backend).sum()

@@ -1,175 +1,170 @@
-"""The penalty and its gradient in Triton, for all of a network's layers at once.
+"""The penalty and its gradient in Triton, for all of a network's layers at once."""
 
-At each frequency a convolution is a complex matrix V, and the penalty is the mean of |V V* - I|^2.
-triton_plan.py describes the tables that the kernels read.
-"""
-
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from lowshot_ext import _sizing
 from lowshot_ext._kernel import kernel
-from lowshot_ext._triton import dot, entry, launch, load_tile, store_tile
-from lowshot_ext.orthogonality.geometry import layer_shape
-from lowshot_ext.orthogonality.triton_plan import ALIGNMENT, TILE, Layer, plan_for
+from lowshot_ext._native import dense
+from lowshot_ext._threads import in_clean_thread
+from lowshot_ext._torch_compat import join_flat, split_flat
+from lowshot_ext._triton import RepeatedLaunch
+from lowshot_ext._validation import as_dtype, ceil_div, round_up, working_dtype
+from lowshot_ext.orthogonality import triton_basis, triton_products, triton_scales
+from lowshot_ext.orthogonality.geometry import layer_shapes
+from lowshot_ext.orthogonality.triton_plan import ALIGNMENT, make_plan, padded_work
+from lowshot_ext.orthogonality.triton_tables import SCALE_FIELDS
 
-_TILE, _STEP, _ALIGNMENT = tl.constexpr(TILE), tl.constexpr(32), tl.constexpr(ALIGNMENT)
-_FIELDS = tl.constexpr(len(Layer._fields))
-
-
-@triton.jit
-def _plane_layout(layer: tl.tensor) -> Any:
-    """Where a layer's planes start, their size and number, their rows, the rows of a group, and their depth."""
-    at, size = tl.multiple_of(tl.load(layer), _ALIGNMENT), tl.multiple_of(tl.load(layer + 1), _ALIGNMENT)
-    depth = tl.multiple_of(tl.load(layer + 5), _ALIGNMENT)
-    return at, size, tl.load(layer + 2), tl.load(layer + 3), tl.load(layer + 4), depth
+_MOST_PARTS, _PART_RUN = 256, 2048  # Programs that measure one layer, and the weights that each reads at a time.
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-@triton.jit
-def _places(layer: tl.tensor, cell: tl.tensor, output: tl.tensor) -> tl.tensor:
-    """Where each (plane, phase) output of each (group, filter, channel) cell lies among the planes."""
-    at, size, _count, _rows, side, depth = _plane_layout(layer)
-    phases, filters, channels = tl.load(layer + 12), tl.load(layer + 13), tl.load(layer + 14)
-    # The smaller of filters and columns becomes the rows.
-    by_filter, by_column = tl.where(side == filters, depth, 1), tl.where(side == filters, 1, depth)
-    row = cell // channels
-    of_cell = row // filters * side * depth + row % filters * by_filter + cell % channels * by_column
-    return at + of_cell[:, None] + (output // phases * size + output % phases * channels * by_column)[None, :]
+class Tiling(NamedTuple):
+    side: int
+    step: int
+    warps: int
+    stages: int
 
 
-@entry
-def _change_basis(
-    weights: tl.tensor,
-    planes: tl.tensor,
-    layers: tl.tensor,
-    transforms: tl.tensor,
-    tasks: tl.tensor,
-    BACK: tl.constexpr,
-) -> None:
-    """From weights to planes, or by the transposed map from the planes' gradient to the weights'."""
-    task = tasks + 2 * tl.program_id(0)
-    layer, cell = layers + tl.load(task) * _FIELDS, tl.load(task + 1) + tl.arange(0, _TILE)
-    weights += tl.load(layer + 8)
-    transforms += tl.load(layer + 9)
-    cells, entries = tl.load(layer + 10), tl.load(layer + 11).to(tl.int32)
-    outputs = (tl.load(layer + 2) * tl.load(layer + 12)).to(tl.int32)
-    if BACK:
-        for first_entry in range(0, entries, 16):
-            k, total = first_entry + tl.arange(0, 16), tl.zeros((_TILE, 16), planes.dtype.element_ty)
-            for first_output in range(0, outputs, _STEP):
-                q = first_output + tl.arange(0, _STEP)
-                given = tl.load(planes + _places(layer, cell, q), (cell[:, None] < cells) & (q[None, :] < outputs), 0)
-                total = dot(given, tl.trans(load_tile(transforms, k, q, entries, outputs)), total)
-            store_tile(weights, cell, k, cells, entries, total)
-    else:
-        for first_output in range(0, outputs, _STEP):
-            q, total = first_output + tl.arange(0, _STEP), tl.zeros((_TILE, _STEP), planes.dtype.element_ty)
-            for first_entry in range(0, entries, 16):
-                k = first_entry + tl.arange(0, 16)
-                given = load_tile(weights, cell, k, cells, entries)
-                total = dot(given, load_tile(transforms, k, q, entries, outputs), total)
-            tl.store(planes + _places(layer, cell, q), total, (cell[:, None] < cells) & (q[None, :] < outputs))
+_SMALL_TILES, _FLOAT64_TILES = Tiling(64, 32, 4, 4), Tiling(32, 16, 4, 2)
+_LARGE_TILES = Tiling(128, 32, 8, 3)
+_HOPPER_LARGE_TILES = Tiling(128, 64, 8, 3)  # These need more shared memory than other cards have.
+_LEAST_WORK_FOR_LARGE_TILES = 2e9
 
 
-@triton.jit
-def _frequency(plane: tl.tensor) -> Any:
-    """The real plane of this plane's frequency, 1 if this is the imaginary one, and how many planes it has."""
-    imaginary = tl.where(plane == 0, 0, (plane + 1) % 2)
-    return plane - imaginary, imaginary, tl.where(plane == 0, 1, 2)
+def _capability(device: torch.device) -> tuple[int, int] | None:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
 
 
-@entry
-def _residuals(
-    planes: tl.tensor, residuals: tl.tensor, sums: tl.tensor, layers: tl.tensor, tasks: tl.tensor, slots: tl.int32
-) -> None:
-    """With V = A + iB, one tile of A A' + B B' - I or of B A' - A B', its mirror image, and its squares."""
-    task = tasks + 7 * tl.program_id(0)
-    number, plane, down, across = tl.load(task), tl.load(task + 1), tl.load(task + 2), tl.load(task + 3)
-    layer = layers + number * _FIELDS
-    at, size, count, rows, side, depth = _plane_layout(layer)
-    real, imaginary, parts = _frequency(plane)
-    i, j = down * _TILE + tl.arange(0, _TILE), across * _TILE + tl.arange(0, _TILE)
-
-    total = tl.zeros((_TILE, _TILE), planes.dtype.element_ty)
-    for done in range(0, parts):
-        part = parts - 1 - done
-        total = tl.where(imaginary == 1, -total, total)
-        left, right = planes + at + (real + (part ^ imaginary)) * size, planes + at + (real + part) * size
-        for start in range(0, depth.to(tl.int32), _STEP):
-            k = start + tl.arange(0, _STEP)
-            total = dot(load_tile(left, i, k, rows, depth), tl.trans(load_tile(right, j, k, rows, depth)), total)
-    total -= ((i[:, None] == j[None, :]) & (imaginary == 0)).to(total.dtype)
-    total = tl.where(((i // side)[:, None] == (j // side)[None, :]) & (i[:, None] < rows), total, 0)
-
-    share = tl.where(down == across, parts, 2 * parts).to(tl.float64) / count.to(tl.float64)
-    tl.store(sums + number * slots + tl.load(task + 6), share * tl.sum(total * total).to(tl.float64))
-    if residuals is not None:
-        residuals += (tl.load(layer + 6) + plane * tl.load(layer + 7)) * (_TILE * _TILE)
-        cells = tl.arange(0, _TILE)[:, None] * _TILE + tl.arange(0, _TILE)[None, :]
-        tl.store(residuals + tl.load(task + 4).to(tl.int64) * (_TILE * _TILE) + cells, total)
-        if down != across:
-            mirror = tl.trans(tl.where(imaginary == 1, -total, total))
-            tl.store(residuals + tl.load(task + 5).to(tl.int64) * (_TILE * _TILE) + cells, mirror)
+def _tiling(numbers: Sequence[int], dtype: torch.dtype, device: torch.device, as_if_large: bool) -> Tiling:
+    """Large tiles multiply faster, but waste more at a layer's edges and are too few to fill the card sooner."""
+    if dtype == torch.float64:
+        return _FLOAT64_TILES
+    small, large = (padded_work(layer_shapes(numbers), tiles.side) for tiles in (_SMALL_TILES, _LARGE_TILES))
+    if not (as_if_large or _LEAST_WORK_FOR_LARGE_TILES < large < 1.3 * small):
+        return _SMALL_TILES
+    return _HOPPER_LARGE_TILES if _capability(device) == (9, 0) else _LARGE_TILES
 
 
-@entry
-def _gradients(planes: tl.tensor, residuals: tl.tensor, out: tl.tensor, layers: tl.tensor, tasks: tl.tensor) -> None:
-    """With the residual R + iS, one tile of R A - S B or of R B + S A."""
-    task = tasks + 7 * tl.program_id(0)
-    layer, plane = layers + tl.load(task) * _FIELDS, tl.load(task + 1)
-    at, size, count, rows, _side, depth = _plane_layout(layer)
-    real, imaginary, parts = _frequency(plane)
-    i, k = tl.load(task + 2) * _TILE + tl.arange(0, _TILE), tl.load(task + 3) * _TILE + tl.arange(0, _TILE)
-    first_row, band = tl.load(task + 4) * _TILE, tl.load(task + 5) * _TILE
-    cells = tl.arange(0, _TILE)[:, None] * _TILE + tl.arange(0, _STEP)[None, :]
+class _Network:
+    """The tables and launches for one list of layers."""
 
-    total = tl.zeros((_TILE, _TILE), planes.dtype.element_ty)
-    for done in range(0, parts):
-        part = parts - 1 - done
-        total = tl.where(imaginary == 0, -total, total)
-        left = residuals + (tl.load(layer + 6) + (real + part) * tl.load(layer + 7) + tl.load(task + 6)) * (
-            _TILE * _TILE
-        )
-        right = planes + at + (real + (part ^ imaginary)) * size
-        for start in range(0, band, _STEP):
-            residual = tl.load(left + start // _TILE * (_TILE * _TILE - _TILE) + start + cells)
-            total = dot(residual, load_tile(right, first_row + start + tl.arange(0, _STEP), k, rows, depth), total)
-    share = (4 * parts).to(tl.float64) / count.to(tl.float64)
-    store_tile(out + at + plane * size, i, k, rows, depth, total * share.to(total.dtype))
+    def __init__(self, numbers: Sequence[int], channels_last: Sequence[bool], tiling: Tiling, like: Tensor) -> None:
+        if like.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("the penalty sends tables to the GPU on its first call; call it once before a capture")
+        # The tables outlive this call, so they must stay out of any CUDA graph's memory pool.
+        shapes, self.tile = layer_shapes(numbers), tiling.side
+        self.plan = plan = in_clean_thread(lambda: make_plan(shapes, channels_last, self.tile, like.dtype, like.device))
+        self.count, self.sum_count = len(shapes), len(plan.residual_tasks)
+        self.parts = min(ceil_div(plan.largest_weight, 4 * _PART_RUN), ceil_div(4 * _MOST_PARTS, self.count), _MOST_PARTS)
+        self.measure = RepeatedLaunch(triton_scales.measure, self.count * self.parts, warps=8)
+        self.choose_scales = RepeatedLaunch(triton_scales.choose_scales, self.count, warps=1)
+        self.add_up = RepeatedLaunch(triton_scales.add_up, self.count, warps=4)
+        self.to_planes = RepeatedLaunch(triton_basis.to_planes, len(plan.patches), warps=4)
+        self.from_planes = RepeatedLaunch(triton_basis.from_planes, len(plan.patches), warps=4)
+        self.residuals = RepeatedLaunch(triton_products.residuals, self.sum_count, tiling.warps, tiling.stages)
+        self.gradients = RepeatedLaunch(triton_products.gradients, len(plan.gradient_tasks), tiling.warps, tiling.stages)
+        self.tile_sizes = (tiling.side, tiling.step)
+        self.basis = (plan.layers, plan.transforms, plan.offsets, plan.patches)
 
+    def forward(self, flat: Tensor, scale_free: bool, with_gradient: bool) -> list[Tensor]:
+        plan, layers = self.plan, self.plan.layers
+        halves, stored = (1, torch.float64) if flat.dtype == torch.float64 else (2, torch.float16)
+        # This holds each layer's measured parts, and later each tile's sum of squares.
+        sums = flat.new_empty(max(2 * self.count * self.parts, self.sum_count), dtype=torch.float64)
+        self.measure(flat, sums, layers, self.parts, _PART_RUN)
+        scales = flat.new_empty(self.count, SCALE_FIELDS.value)
+        self.choose_scales(sums, scales, layers, self.parts, int(scale_free), _MOST_PARTS)
+        planes = flat.new_empty(halves * plan.plane_values, dtype=stored)
+        self.to_planes(flat, planes, scales, *self.basis)
 
-def _outputs(flat: Tensor, shapes: list[int], with_gradient: bool) -> tuple[Tensor, Tensor]:
-    return flat.new_empty(len(shapes) // 9), flat.new_empty(flat.shape if with_gradient else 0)
-
-
-@kernel(_outputs)
-def flat_penalties(flat: Tensor, shapes: list[int], with_gradient: bool) -> tuple[Tensor, Tensor]:
-    """For weights laid end to end, with nine numbers of `layer_shape` for each."""
-    numbers = [shapes[i : i + 9] for i in range(0, len(shapes), 9)]
-    plan = plan_for(tuple((*n[:3], tuple(n[3:6]), tuple(n[6:])) for n in numbers), flat.dtype, flat.device)
-    planes, sums = flat.new_zeros(plan.plane_values), flat.new_zeros(len(numbers), plan.slots)
-    residuals = flat.new_empty(plan.residual_values) if with_gradient else None
-    gradient, basis = _outputs(flat, shapes, with_gradient)[1], (plan.layers, plan.transforms, plan.cell_tasks)
-    launch(_change_basis, len(plan.cell_tasks), flat, planes, *basis, False)
-    launch(_residuals, len(plan.residual_tasks), planes, residuals, sums, plan.layers, plan.residual_tasks, plan.slots)
-    if with_gradient:
-        by_plane = torch.empty_like(planes)
-        launch(_gradients, len(plan.gradient_tasks), planes, residuals, by_plane, plan.layers, plan.gradient_tasks)
-        launch(_change_basis, len(plan.cell_tasks), gradient, by_plane, *basis, True)
-    return sums.sum(1), gradient
+        tile_count = plan.tile_count if with_gradient else 1
+        tiles, units = flat.new_empty(halves * tile_count * self.tile**2, dtype=stored), flat.new_empty(tile_count)
+        arrays = (planes, tiles, units)
+        self.residuals(*arrays, sums, scales, layers, plan.residual_tasks, int(with_gradient), *self.tile_sizes)
+        kept = []
+        if with_gradient:
+            kept = [flat.new_empty(plan.plane_values), scales]
+            self.gradients(*arrays, *kept, layers, plan.gradient_tasks, *self.tile_sizes)
+        values = flat.new_empty(self.count)
+        self.add_up(sums, values, scales, layers, int(scale_free), 512)
+        return [values, *kept]
 
 
-def penalties(weights: list[Tensor], layouts: list[int], with_gradients: bool) -> list[Tensor]:
-    """The squared penalties [L], then each one's gradient. `layouts` is the geometries, end to end."""
-    shapes = []
-    for i, weight in enumerate(weights):
-        groups, filters, channels, size, phases = layer_shape(weight, layouts[4 * i : 4 * i + 4])
-        shapes += [groups, filters, channels, *size, *phases]
-    values, gradient = flat_penalties(torch.cat([weight.reshape(-1) for weight in weights]), shapes, with_gradients)
-    if not with_gradients:
-        return [values]
-    parts = gradient.split([weight.numel() for weight in weights])
-    return [values, *(part.view(weight.shape) for part, weight in zip(parts, weights, strict=True))]
+# Captured graphs point into these tables, so none is ever dropped.
+_networks: dict[tuple[Any, ...], _Network] = {}
+
+
+def _network(flat: Tensor, numbers: list[int], channels_last: list[bool]) -> _Network:
+    as_if_large = _sizing.override.as_if_large
+    key = (flat.dtype, flat.device, as_if_large, *numbers, *channels_last)
+    if (found := _networks.get(key)) is None:
+        tiling = _tiling(numbers, flat.dtype, flat.device, as_if_large)
+        found = _networks[key] = _Network(numbers, channels_last, tiling, flat)
+    return found
+
+
+def _forward_outputs(flat: Tensor, numbers: list[int], _last: Any, _free: Any, with_gradient: bool) -> list[Tensor]:
+    shapes, plane_values = layer_shapes(numbers), 0
+    for shape in shapes:
+        side, length = torch.sym_min(shape.filters, shape.columns), torch.sym_max(shape.filters, shape.columns)
+        planes = functools.reduce(lambda count, taps: count * (2 * taps - 1), shape.taps, 1)
+        plane_values += planes * shape.groups * side * round_up(length, ALIGNMENT)
+    kept = [flat.new_empty(plane_values), flat.new_empty(len(shapes), SCALE_FIELDS.value)] if with_gradient else []
+    return [flat.new_empty(len(shapes)), *kept]
+
+
+@kernel(_forward_outputs)
+def flat_penalties(
+    flat: Tensor, numbers: list[int], channels_last: list[bool], scale_free: bool, with_gradient: bool
+) -> list[Tensor]:
+    """For weights laid end to end: their penalties, and on request the planes' gradient and the layers' scales."""
+    with torch.cuda.device_of(flat):
+        return _network(flat, numbers, channels_last).forward(dense(flat), scale_free, with_gradient)
+
+
+@kernel(lambda flat, *_: flat.new_empty(flat.shape))
+def flat_gradient(
+    flat: Tensor, numbers: list[int], channels_last: list[bool], by_plane: Tensor, scales: Tensor, upstream: Tensor
+) -> Tensor:
+    network, gradient = _network(flat, numbers, channels_last), flat.new_empty(flat.shape)
+    upstream = upstream.resolve_neg()
+    stride = upstream.stride(0) if upstream.dim() else 0
+    with torch.cuda.device_of(flat):
+        network.from_planes(dense(flat), upstream, stride, by_plane, gradient, scales, *network.basis)
+    return gradient
+
+
+def _in_memory_order(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[bool]]:
+    """Channels-last weights are read as they lie, since reordering them would take a launch for each."""
+    channels_last = [
+        not weight.is_contiguous()
+        and weight.is_contiguous(memory_format=_CHANNELS_LAST.get(weight.dim(), torch.contiguous_format))
+        for weight in weights
+    ]
+    views = [weight.movedim(1, -1) if last else weight for weight, last in zip(weights, channels_last, strict=True)]
+    return views, channels_last
+
+
+def forward(weights: Sequence[Tensor], shapes: list[int], scale_free: bool, with_gradients: bool) -> list[Tensor]:
+    """The squared penalties [L], and then what `backward` needs."""
+    views, channels_last = _in_memory_order(weights)
+    flat = join_flat(views)
+    flat = as_dtype(flat, working_dtype(flat))
+    values, *kept = flat_penalties(flat, shapes, channels_last, scale_free, with_gradients)
+    return [values, flat, *kept] if with_gradients else [values]
+
+
+def backward(weights: Sequence[Tensor], shapes: list[int], kept: Sequence[Tensor], upstream: Tensor) -> list[Tensor]:
+    """`upstream` is one number for all layers, or one for each."""
+    views, channels_last = _in_memory_order(weights)
+    flat, by_plane, scales = kept
+    gradient = flat_gradient(flat, shapes, channels_last, by_plane, scales, upstream)
+    if len({weight.dtype for weight in weights}) == 1:
+        gradient = as_dtype(gradient, weights[0].dtype)
+    parts = zip(split_flat(gradient, views), weights, channels_last, strict=True)
+    return [as_dtype(part.movedim(-1, 1) if last else part, weight.dtype) for part, weight, last in parts]

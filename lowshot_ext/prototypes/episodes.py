@@ -12,6 +12,7 @@ from torch import Tensor
 from lowshot_ext import _validation as check
 
 Scale = float | Tensor
+LossOptions = tuple[Tensor | None, int, float, str]  # class weights, the ignored label, the smoothing, the reduction
 
 
 def _expanded(tensor: Tensor, batch: tuple[int, ...], item_axes: int) -> Tensor:
@@ -55,16 +56,15 @@ def realign(queries: Tensor, prototypes: Tensor, batch: tuple[int, ...]) -> tupl
     return _expanded(queries, batch, 2), prototypes if shared else _expanded(prototypes, batch, 2)
 
 
-def _need_nothing(queries: Tensor, prototypes: Tensor) -> bool:
-    """The usual case in few steps, since for one small episode the checks cost more than the arithmetic."""
-    if type(queries) is not Tensor or type(prototypes) is not Tensor or not (queries.is_cpu and prototypes.is_cpu):
-        return False
-    if not (
-        queries.dtype == prototypes.dtype == torch.float32 and queries.layout == prototypes.layout == torch.strided
-    ):
-        return False
+def _need_nothing(queries: Tensor, prototypes: Tensor) -> list[int] | None:
+    """The queries' shape, in the usual case. It takes few steps, since for an episode checks outweigh arithmetic."""
+    if not (isinstance(queries, Tensor) and isinstance(prototypes, Tensor) and queries.device == prototypes.device):
+        return None
+    if not (queries.dtype is prototypes.dtype is torch.float32 and queries.layout is prototypes.layout is torch.strided):
+        return None
     ours, theirs = [*queries.shape], [*prototypes.shape]
-    return len(ours) == len(theirs) > 1 and 0 not in theirs and ours[:-2] == theirs[:-2] and ours[-1] == theirs[-1]
+    fit = len(ours) == len(theirs) > 1 and 0 not in theirs and ours[:-2] == theirs[:-2] and ours[-1] == theirs[-1]
+    return ours if fit else None
 
 
 def episodes(queries: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,12 +81,30 @@ def episodes_and_k(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor,
     return queries, prototypes, k
 
 
-def episodes_and_target(
-    queries: Tensor, prototypes: Tensor, target: Tensor, reduction: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    batch = _check_pair(queries, prototypes)
+def loss_options(
+    prototypes: Tensor, weight: Tensor | None, ignore_index: int, label_smoothing: float, reduction: str
+) -> LossOptions:
+    """`prototypes` have been checked."""
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    if type(ignore_index) is not int:
+        ignore_index = check.integer("ignore_index", ignore_index)
+    if not (isinstance(label_smoothing, (float, int, numbers.Real)) and 0 <= label_smoothing <= 1):
+        raise ValueError(f"label_smoothing must be a number from 0 to 1, got {label_smoothing!r}")
+    if weight is not None:
+        check.check_real("weight", weight, "[C]", 1, prototypes)
+        if weight.shape != prototypes.shape[-2:-1]:
+            raise ValueError(f"weight must have shape [{prototypes.shape[-2]}], one for each class, got {weight.shape}")
+        weight = check.as_dtype(weight, prototypes.dtype)
+    return weight, ignore_index, float(label_smoothing), reduction
+
+
+def episodes_and_target(queries: Tensor, prototypes: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    shape = _need_nothing(queries, prototypes)
+    are_labels = shape and type(target) is Tensor and target.dtype is torch.int64 and target.layout is torch.strided
+    if shape and are_labels and [*target.shape] == shape[:-1] and target.device == queries.device:
+        return queries, prototypes, target
+    batch = _check_pair(queries, prototypes)
     check.check_tensor("target", target, queries)
     soft = target.is_floating_point()
     item = (queries.shape[-2], prototypes.shape[-2]) if soft else (queries.shape[-2],)

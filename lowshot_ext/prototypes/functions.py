@@ -1,32 +1,24 @@
 """The prototype ops' autograd Functions. Under `create_graph=True` they differentiate the torch backend.
 
-After the op's own arguments each takes the backend, "native" or "triton". Some then take
-`will_backward`, because a Function cannot see whether it was applied under `no_grad`.
+After the op's own arguments each takes the backend, "native". Some then take `will_backward`,
+because a Function cannot see whether it was applied under `no_grad`.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowshot_ext._backends import require_kernel
-from lowshot_ext._derivatives import differentiable_gradients, scaled, shaped_like
+from lowshot_ext._derivatives import differentiable_gradients, may_overwrite_saved, needs_reference, shaped_like
 from lowshot_ext._validation import as_dtype
 from lowshot_ext.prototypes import episodes, native, torch_backend
 from lowshot_ext.prototypes.episodes import Scale
 
 
-def _kernels(op: str, backend: str, tensor: Tensor) -> Any:
-    require_kernel(op, backend, tensor)
-    if backend == "native":
-        return native
-    from lowshot_ext.prototypes import triton_backend
-
-    return triton_backend
-
-
-def _save(ctx: Any, queries: Tensor, prototypes: Tensor, scale: Scale, *others: Tensor) -> None:
-    is_tensor = isinstance(scale, Tensor)
+def _save(ctx: Any, queries: Tensor, prototypes: Tensor, scale: Scale, *others: Tensor | None) -> None:
+    is_tensor = type(scale) is not float and isinstance(scale, Tensor)
     ctx.scale = None if is_tensor else scale
     ctx.save_for_backward(queries, prototypes, scale if is_tensor else None, *others)
 
@@ -37,9 +29,11 @@ def _restore(ctx: Any) -> tuple[Tensor, Tensor, Scale, list[Tensor]]:
 
 
 def _for_inputs(
-    gradients: Any, queries: Tensor, prototypes: Tensor, scale: Scale
+    gradients: Sequence[Tensor], were_aligned: bool, queries: Tensor, prototypes: Tensor, scale: Any
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    by_scale = gradients[2].sum().to(scale).view(scale.shape) if isinstance(scale, Tensor) else None
+    by_scale = gradients[2].to(scale).view(scale.shape) if len(gradients) > 2 else None
+    if were_aligned:
+        return gradients[0], gradients[1], by_scale
     return shaped_like(gradients[0], queries), shaped_like(gradients[1], prototypes), by_scale
 
 
@@ -49,21 +43,23 @@ class ClassPrototypesFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, labels: Tensor, num_classes: int, backend: str = "native") -> Tensor:
         rows, labels, ctx.classes = episodes.labelled_rows(x, labels, num_classes)
-        ctx.kernels, ctx.shape, ctx.dtype = _kernels("class_prototypes", backend, x), x.shape, x.dtype
-        ctx.save_for_backward(labels)
-        return ctx.kernels.means(rows, labels, ctx.classes)
+        require_kernel("class_prototypes", backend, x)
+        ctx.shape, ctx.dtype = x.shape, x.dtype
+        means, *kept = native.means(rows, labels, ctx.classes)
+        ctx.save_for_backward(labels, *kept)
+        return means
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        (labels,) = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        labels, *kept = ctx.saved_tensors
+        if needs_reference(upstream[0]):
             # The op is linear, so any point gives its gradient.
-            point = upstream[0].new_zeros(*labels.shape, ctx.shape[-1]).requires_grad_()
+            point = labels.new_zeros(*labels.shape, ctx.shape[-1], dtype=upstream[0].dtype, requires_grad=True)
             (gradient,) = differentiable_gradients(
                 lambda x: torch_backend.means(x, labels, ctx.classes), upstream[0], point
             )
         else:
-            gradient = ctx.kernels.means_backward(upstream[0], labels)
+            gradient = native.means_backward(upstream[0], labels, kept)
         gradient = gradient if gradient.shape == ctx.shape else gradient.sum_to_size(ctx.shape)
         return as_dtype(gradient, ctx.dtype), None, None, None
 
@@ -72,11 +68,12 @@ def _scores_forward(
     ctx: Any, op: str, queries: Tensor, prototypes: Tensor, scale: Scale, backend: str, will_backward: bool
 ) -> Tensor:
     aligned = episodes.episodes(queries, prototypes)
-    ctx.kernels, ctx.normalise = _kernels(op, backend, queries), op == "prototype_log_softmax"
+    require_kernel(op, backend, queries)
+    ctx.normalise = op == "prototype_log_softmax"
     ctx.were_aligned = aligned[0] is queries and aligned[1] is prototypes
     keep = will_backward and any(ctx.needs_input_grad)
-    out, distances = ctx.kernels.scores(*aligned, *episodes.split_scale(scale, aligned[0]), ctx.normalise, keep)
-    _save(ctx, queries, prototypes, scale, distances)
+    out, *distances = native.scores(*aligned, *episodes.split_scale(scale, aligned[0]), ctx.normalise, keep)
+    _save(ctx, queries, prototypes, scale, *distances)
     return out
 
 
@@ -84,7 +81,7 @@ class _ScoresFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         queries, prototypes, scale, (distances,) = _restore(ctx)
-        if torch.is_grad_enabled():
+        if needs_reference(upstream[0]):
 
             def reference(queries: Tensor, prototypes: Tensor, scale: Scale) -> Tensor:
                 return torch_backend.scores(*episodes.episodes(queries, prototypes), scale, ctx.normalise)
@@ -94,10 +91,8 @@ class _ScoresFunction(torch.autograd.Function):
             (queries, prototypes) if ctx.were_aligned else episodes.realign(queries, prototypes, distances.shape[:-2])
         )
         scales = episodes.split_scale(scale, aligned[0])
-        gradients = ctx.kernels.scores_backward(*aligned, *scales, ctx.normalise, distances, upstream[0])
-        if ctx.were_aligned and scales[0] is None:
-            return gradients[0], gradients[1], None, None, None
-        return *_for_inputs(gradients, queries, prototypes, scale), None, None
+        gradients = native.scores_backward(*aligned, *scales, ctx.normalise, distances, upstream[0])
+        return *_for_inputs(gradients, ctx.were_aligned, queries, prototypes, scale), None, None
 
 
 class PrototypeLogitsFunction(_ScoresFunction):
@@ -131,7 +126,10 @@ class PrototypeLogSoftmaxFunction(_ScoresFunction):
 
 
 class PrototypeCrossEntropyFunction(torch.autograd.Function):
-    """`prototype_cross_entropy` on a kernel: `apply(queries, prototypes, target, scale, reduction)`."""
+    """`prototype_cross_entropy` on a kernel: `apply(queries, prototypes, target, scale, reduction)`.
+
+    After the backend and `will_backward` come `weight`, `ignore_index` and `label_smoothing`.
+    """
 
     @staticmethod
     def forward(
@@ -143,44 +141,42 @@ class PrototypeCrossEntropyFunction(torch.autograd.Function):
         reduction: str = "mean",
         backend: str = "native",
         will_backward: bool = True,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
     ) -> Tensor:
-        rows, centres, full_target = episodes.episodes_and_target(queries, prototypes, target, reduction)
-        ctx.kernels = _kernels("prototype_cross_entropy", backend, queries)
-        ctx.reduction, ctx.batch = reduction, rows.shape[:-2]
-        arguments = (rows, centres, *episodes.split_scale(scale, rows), full_target, reduction)
-        early: Any = ()
+        rows, centres, full_target = episodes.episodes_and_target(queries, prototypes, target)
+        options = episodes.loss_options(centres, weight, ignore_index, label_smoothing, reduction)
+        require_kernel("prototype_cross_entropy", backend, queries)
+        ctx.options, ctx.were_aligned = options[1:], rows is queries and centres is prototypes
         # One number scales the gradients of a reduced loss, so they are formed while the distances are at hand.
-        if will_backward and reduction != "none" and any(ctx.needs_input_grad):
-            loss, *early = ctx.kernels.loss_and_gradients(*arguments)
-        else:
-            loss = ctx.kernels.loss(*arguments)
-        _save(ctx, queries, prototypes, scale, target, full_target, *early)
+        early = will_backward and reduction != "none" and any(ctx.needs_input_grad)
+        loss, *gradients = native.loss(rows, centres, *episodes.split_scale(scale, rows), full_target, *options, early)
+        _save(ctx, queries, prototypes, scale, target, weight, None if early else full_target, *gradients)
         return loss
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        queries, prototypes, scale, (target, full_target, *early) = _restore(ctx)
-        # Learned soft targets are rare, and their gradient is a Q x C array anyway.
-        if torch.is_grad_enabled() or ctx.needs_input_grad[2]:
+        queries, prototypes, scale, (target, weight, full_target, *gradients) = _restore(ctx)
+        # Learned soft targets and class weights are rare, and the gradient of the first is a Q x C array anyway.
+        if needs_reference(upstream[0]) or ctx.needs_input_grad[2] or (weight is not None and weight.requires_grad):
 
-            def reference(queries: Tensor, prototypes: Tensor, target: Tensor, scale: Scale) -> Tensor:
-                checked = episodes.episodes_and_target(queries, prototypes, target, ctx.reduction)
-                return torch_backend.loss(*checked, scale, ctx.reduction)
+            def reference(queries: Tensor, prototypes: Tensor, target: Tensor, scale: Scale, weight: Any) -> Tensor:
+                checked = episodes.episodes_and_target(queries, prototypes, target)
+                return torch_backend.loss(*checked, scale, episodes.loss_options(checked[1], weight, *ctx.options))
 
-            return (
-                *differentiable_gradients(reference, upstream[0], queries, prototypes, target, scale),
-                None,
-                None,
-                None,
-            )
-        if early:
-            gradients = scaled(early, upstream[0])
+            found = differentiable_gradients(reference, upstream[0], queries, prototypes, target, scale, weight)
+            return *found[:4], None, None, None, found[4], None, None
+        if not gradients:
+            rows, centres = episodes.realign(queries, prototypes, upstream[0].shape[:-1])
+            targets = (full_target, None if weight is None else as_dtype(weight, rows.dtype), *ctx.options[:2])
+            gradients = native.loss_backward(rows, centres, *episodes.split_scale(scale, rows), *targets, upstream[0])
+        elif may_overwrite_saved():
+            native.RUNNERS[queries.is_cpu].scale_in_place(gradients, upstream[0])
         else:
-            aligned = episodes.realign(queries, prototypes, ctx.batch)
-            scales = episodes.split_scale(scale, aligned[0])
-            gradients = ctx.kernels.loss_backward(*aligned, *scales, full_target, upstream[0])
-        by_query, by_prototype, by_scale = _for_inputs(gradients, queries, prototypes, scale)
-        return by_query, by_prototype, None, by_scale, None, None, None
+            gradients = [gradient * upstream[0] for gradient in gradients]
+        by_query, by_prototype, by_scale = _for_inputs(gradients, ctx.were_aligned, queries, prototypes, scale)
+        return by_query, by_prototype, None, by_scale, None, None, None, None, None, None
 
 
 class PrototypeTopkFunction(torch.autograd.Function):
@@ -191,8 +187,8 @@ class PrototypeTopkFunction(torch.autograd.Function):
         ctx: Any, queries: Tensor, prototypes: Tensor, k: int, backend: str = "native"
     ) -> tuple[Tensor, Tensor]:
         checked = episodes.episodes_and_k(queries, prototypes, k)
-        ctx.kernels = _kernels("prototype_topk", backend, queries)
-        distances, nearest = ctx.kernels.topk(*checked)
+        require_kernel("prototype_topk", backend, queries)
+        distances, nearest = native.topk(*checked)
         ctx.save_for_backward(queries, prototypes, nearest)
         ctx.mark_non_differentiable(nearest)
         return distances, nearest
@@ -200,11 +196,14 @@ class PrototypeTopkFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         queries, prototypes, nearest = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        # The GPU's kernel adds atomically, in no fixed order.
+        if needs_reference(upstream[0]) or (queries.is_cuda and torch.are_deterministic_algorithms_enabled()):
 
             def reference(queries: Tensor, prototypes: Tensor) -> Tensor:
                 return torch_backend.distances_to(*episodes.episodes(queries, prototypes), nearest)
 
             return *differentiable_gradients(reference, upstream[0], queries, prototypes), None, None
-        aligned = episodes.realign(queries, prototypes, nearest.shape[:-2])
-        return *_for_inputs(ctx.kernels.topk_backward(*aligned, nearest, upstream[0]), queries, prototypes, 1.0), None
+        gradients = native.topk_backward(
+            *episodes.realign(queries, prototypes, nearest.shape[:-2]), nearest, upstream[0]
+        )
+        return *_for_inputs(gradients, False, queries, prototypes, None), None

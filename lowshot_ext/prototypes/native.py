@@ -1,87 +1,73 @@
-"""Calls the compiled prototype kernels. csrc/prototypes/problem.h describes the arrays."""
+"""The compiled prototype kernels, as ops that torch.compile can call. A scale is a tensor, or else a number."""
 
-import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowshot_ext._kernel import kernel
-from lowshot_ext._native import C, dense, dense_or_none, large, workspace
-from lowshot_ext._validation import check_range
-from lowshot_ext.prototypes import outputs
+from lowshot_ext._native import dense, dense_or_none
+from lowshot_ext.prototypes import native_cpu, native_cuda, outputs
+from lowshot_ext.prototypes.problem import (
+    CROSS_ENTROPY,
+    LOG_SOFTMAX,
+    LOGITS,
+    TOPK,
+    Gradients,
+    Problem,
+    Targets,
+    means_problem,
+    operands,
+)
 
-_LOGITS, _LOG_SOFTMAX, _CROSS_ENTROPY, _TOPK = range(4)
-Gradients = tuple[Tensor, Tensor, Tensor]
-
-
-def _class_means(source: Tensor, labels: Tensor, classes: int, out: Tensor, backward: bool) -> Tensor:
-    *batch, rows = labels.shape
-    sizes, threads = (math.prod(batch), rows, classes, out.shape[-1]), torch.get_num_threads()
-    shared = labels.stride() == (0,) * len(batch) + (1,) and not labels.is_neg()
-    read = labels if shared else dense(labels)
-    if not C.class_means(
-        out.dtype == torch.float64, dense(source), read, shared, *sizes, large(out), backward, threads
-    ):
-        check_range("labels", labels, classes)
-    return out
+# By whether a tensor is on the CPU.
+RUNNERS: dict[bool, Any] = {True: native_cpu, False: native_cuda}
 
 
-@kernel(outputs.means)
-def means(x: Tensor, labels: Tensor, classes: int) -> Tensor:
-    return _class_means(x, labels, classes, outputs.means(x, labels, classes), backward=False)
+def _run(problem: Problem) -> None:
+    if problem.shape[1]:
+        return RUNNERS[problem.queries.is_cpu].run(problem)
+    # With no queries, all that is left is an empty sum or mean.
+    for gradient in problem.gradients or ():
+        if gradient is not None:
+            gradient.zero_()
+    if problem.total is not None and problem.targets:
+        problem.total.fill_(torch.nan if problem.targets[-1] else 0)
+
+
+def _three(gradients: Sequence[Tensor]) -> Gradients:
+    return gradients[0], gradients[1], gradients[2] if len(gradients) > 2 else None
+
+
+def _targets(target: Tensor, weight: Tensor | None, ignored: int, smoothing: float, mean: bool) -> Targets:
+    if target.dtype is torch.int64:
+        return dense(target), None, dense_or_none(weight), ignored, smoothing, mean
+    return None, dense(target), dense_or_none(weight), ignored, smoothing, mean
+
+
+@kernel(outputs.means_and_shares)
+def means(x: Tensor, labels: Tensor, classes: int) -> list[Tensor]:
+    """The means, and then whatever their backward needs."""
+    out = outputs.means(x, labels, classes)
+    return [out, *RUNNERS[x.is_cpu].means(means_problem(x, labels, classes, out))]
 
 
 @kernel(outputs.means_backward)
-def means_backward(upstream: Tensor, labels: Tensor) -> Tensor:
-    return _class_means(upstream, labels, upstream.shape[-2], outputs.means_backward(upstream, labels), backward=True)
-
-
-def _run(
-    head: int,
-    queries: Tensor,
-    prototypes: Tensor,
-    scale: Tensor | None = None,
-    number: float = 1.0,
-    *,
-    target: Tensor | None = None,
-    k: int = 0,
-    out: Tensor | None = None,
-    distances: Tensor | None = None,
-    nearest: Tensor | None = None,
-    total: Tensor | None = None,
-    upstream: Tensor | None = None,
-    weight: float = 1.0,
-    gradients: Gradients | None = None,
-) -> None:
-    *batch, classes, dimensions = prototypes.shape
-    episodes, rows = math.prod(batch), queries.numel() // dimensions
-    shape = (episodes, rows and rows // episodes, classes, dimensions, torch.get_num_threads())
-    is_double = queries.dtype == torch.float64
-    size = rows and C.prototypes_workspace(is_double, shape, k, bool(gradients))
-    by_query, by_prototype, by_scale = gradients or (None, None, None)
-    if gradients and not rows:
-        gradients[1].zero_()
-    elif gradients and (rows + episodes * classes) * dimensions >= 1 << 19:
-        large(gradients[0]), large(gradients[1])
-    target = dense_or_none(target)
-    labels, soft = (target, None) if target is None or target.dtype == torch.int64 else (None, target)
-    labels_in_range = C.prototypes_run(
-        is_double, shape, dense(queries), dense(prototypes), workspace(size, queries) if size else None,
-        head, number if scale is None else scale.item(), labels, soft, k, out, distances, nearest, total,
-        dense_or_none(upstream), weight, by_query, by_prototype, None if scale is None else by_scale,
-    )  # fmt: skip
-    if labels is not None and not labels_in_range:
-        check_range("target", labels, classes)
+def means_backward(upstream: Tensor, labels: Tensor, kept: list[Tensor]) -> Tensor:
+    out = outputs.means_backward(upstream, labels)
+    RUNNERS[out.is_cpu].means_backward(means_problem(upstream, labels, upstream.shape[-2], out), kept)
+    return out
 
 
 @kernel(outputs.scores)
 def scores(
     queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, normalise: bool, keep: bool
-) -> tuple[Tensor, Tensor]:
-    out, distances = outputs.scores(queries, prototypes, scale, number, normalise, keep)
-    head = _LOG_SOFTMAX if normalise else _LOGITS
-    _run(head, queries, prototypes, scale, number, out=large(out), distances=large(distances) if keep else None)
-    return out, distances
+) -> list[Tensor]:
+    results = outputs.scores(queries, prototypes, scale, number, normalise, keep)
+    head, distances = LOG_SOFTMAX if normalise else LOGITS, results[1] if keep else None
+    _run(Problem(head, *operands(queries, prototypes), scale, number, out=results[0], distances=distances))
+    return results
 
 
 @kernel(outputs.gradients)
@@ -93,77 +79,66 @@ def scores_backward(
     normalise: bool,
     distances: Tensor,
     upstream: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
     gradients = outputs.gradients(queries, prototypes, scale)
-    head = _LOG_SOFTMAX if normalise else _LOGITS
-    _run(head, queries, prototypes, scale, number, distances=dense(distances), upstream=upstream, gradients=gradients)
+    given = (LOG_SOFTMAX if normalise else LOGITS, *operands(queries, prototypes), scale, number)
+    _run(Problem(*given, distances=dense(distances), upstream=dense(upstream), gradients=_three(gradients)))
     return gradients
 
 
-def _loss(
+@kernel(outputs.loss)
+def loss(
     queries: Tensor,
     prototypes: Tensor,
     scale: Tensor | None,
     number: float,
     target: Tensor,
+    weight: Tensor | None,
+    ignored: int,
+    smoothing: float,
     reduction: str,
-    gradients: Gradients | None,
-) -> Tensor:
-    result = outputs.loss(queries, prototypes, scale, number, target, reduction)
-    out, total = (result, None) if reduction == "none" else (None, result)
-    weight = outputs.loss_weight(queries, reduction)
-    _run(
-        _CROSS_ENTROPY,
-        queries,
-        prototypes,
-        scale,
-        number,
-        target=target,
-        out=out,
-        total=total,
-        weight=weight,
-        gradients=gradients,
-    )
-    return result
-
-
-@kernel(outputs.loss)
-def loss(
-    queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, target: Tensor, reduction: str
-) -> Tensor:
-    return _loss(queries, prototypes, scale, number, target, reduction, None)
-
-
-@kernel(outputs.loss_and_gradients)
-def loss_and_gradients(
-    queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, target: Tensor, reduction: str
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    gradients = outputs.gradients(queries, prototypes, scale)
-    return _loss(queries, prototypes, scale, number, target, reduction, gradients), *gradients
+    with_gradients: bool,
+) -> list[Tensor]:
+    """The loss, and then on request its gradients."""
+    results = outputs.loss(queries, prototypes, scale, reduction, with_gradients)
+    targets = _targets(target, weight, ignored, smoothing, reduction == "mean")
+    out, total = (results[0], None) if reduction == "none" else (None, results[0])
+    gradients = _three(results[1:]) if with_gradients else None
+    given = (CROSS_ENTROPY, *operands(queries, prototypes), scale, number, targets)
+    _run(Problem(*given, out=out, total=total, gradients=gradients))
+    return results
 
 
 @kernel(outputs.gradients)
 def loss_backward(
-    queries: Tensor, prototypes: Tensor, scale: Tensor | None, number: float, target: Tensor, upstream: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+    queries: Tensor,
+    prototypes: Tensor,
+    scale: Tensor | None,
+    number: float,
+    target: Tensor,
+    weight: Tensor | None,
+    ignored: int,
+    smoothing: float,
+    upstream: Tensor,
+) -> list[Tensor]:
+    """For a loss that was not reduced."""
     gradients = outputs.gradients(queries, prototypes, scale)
-    _run(_CROSS_ENTROPY, queries, prototypes, scale, number, target=target, upstream=upstream, gradients=gradients)
+    targets = _targets(target, weight, ignored, smoothing, False)
+    given = (CROSS_ENTROPY, *operands(queries, prototypes), scale, number, targets)
+    _run(Problem(*given, upstream=dense(upstream), gradients=_three(gradients)))
     return gradients
 
 
 @kernel(outputs.topk)
 def topk(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor]:
     out, nearest = outputs.topk(queries, prototypes, k)
-    _run(_TOPK, queries, prototypes, k=k, out=large(out), nearest=large(nearest))
+    _run(Problem(TOPK, *operands(queries, prototypes), k=k, out=out, nearest=nearest))
     return out, nearest
 
 
 @kernel(outputs.topk_gradients)
-def topk_backward(
-    queries: Tensor, prototypes: Tensor, nearest: Tensor, upstream: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    gradients = outputs.gradients(queries, prototypes)
-    _run(
-        _TOPK, queries, prototypes, k=nearest.shape[-1], nearest=dense(nearest), upstream=upstream, gradients=gradients
-    )
+def topk_backward(queries: Tensor, prototypes: Tensor, nearest: Tensor, upstream: Tensor) -> list[Tensor]:
+    gradients, k = outputs.gradients(queries, prototypes), nearest.shape[-1]
+    given = (TOPK, *operands(queries, prototypes))
+    _run(Problem(*given, k=k, nearest=dense(nearest), upstream=dense(upstream), gradients=_three(gradients)))
     return gradients

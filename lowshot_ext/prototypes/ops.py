@@ -17,6 +17,7 @@ def class_prototypes(x: Tensor, labels: Tensor, num_classes: int, *, backend: Ba
         x: [..., n, D].
         labels: integers [..., n] in [0, num_classes).
         num_classes: C.
+        backend: "auto", "native" or "torch".
 
     Returns:
         [..., C, D]. A class with no rows gets zeros.
@@ -34,6 +35,7 @@ def prototype_logits(queries: Tensor, prototypes: Tensor, scale: Scale = 1.0, *,
         queries: [..., Q, D].
         prototypes: [..., C, D].
         scale: a number, or a tensor of one element, which can be learned.
+        backend: "auto", "native" or "torch".
 
     Returns:
         [..., Q, C]
@@ -49,7 +51,17 @@ def prototype_logits(queries: Tensor, prototypes: Tensor, scale: Scale = 1.0, *,
 def prototype_log_softmax(
     queries: Tensor, prototypes: Tensor, scale: Scale = 1.0, *, backend: Backend = "auto"
 ) -> Tensor:
-    """`prototype_logits(queries, prototypes, scale).log_softmax(-1)` in one pass: [..., Q, C]."""
+    """`prototype_logits(queries, prototypes, scale).log_softmax(-1)` in one pass.
+
+    Args:
+        queries: [..., Q, D].
+        prototypes: [..., C, D].
+        scale: a number, or a tensor of one element, which can be learned.
+        backend: "auto", "native" or "torch".
+
+    Returns:
+        [..., Q, C]
+    """
     chosen = choose_backend("prototype_log_softmax", backend, queries, prototypes)
     if chosen == "torch":
         return torch_backend.scores(*episodes.episodes(queries, prototypes), scale, normalise=True)
@@ -64,29 +76,37 @@ def prototype_cross_entropy(
     target: Tensor,
     scale: Scale = 1.0,
     *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
     reduction: str = "mean",
+    label_smoothing: float = 0.0,
     backend: Backend = "auto",
 ) -> Tensor:
     """The cross-entropy of `prototype_logits`, which the kernels never hold in full.
+
+    The options mean what they do in `torch.nn.functional.cross_entropy`.
 
     Args:
         queries: [..., Q, D].
         prototypes: [..., C, D].
         target: class indices [..., Q], or class probabilities [..., Q, C].
         scale: a number, or a tensor of one element, which can be learned.
+        weight: [C], what each class counts for.
+        ignore_index: queries with this class index count for nothing.
         reduction: "mean" or "sum" over all queries of all episodes, or "none".
+        label_smoothing: the share of each target, from 0 to 1, that is spread evenly over the classes.
+        backend: "auto", "native" or "torch".
 
     Returns:
         A scalar, or [..., Q] for "none".
     """
     chosen = choose_backend("prototype_cross_entropy", backend, queries, prototypes)
     if chosen == "torch":
-        return torch_backend.loss(
-            *episodes.episodes_and_target(queries, prototypes, target, reduction), scale, reduction
-        )
-    return functions.PrototypeCrossEntropyFunction.apply(
-        queries, distinct(prototypes, queries), target, scale, reduction, chosen, torch.is_grad_enabled()
-    )
+        queries, prototypes, target = episodes.episodes_and_target(queries, prototypes, target)
+        options = episodes.loss_options(prototypes, weight, ignore_index, label_smoothing, reduction)
+        return torch_backend.loss(queries, prototypes, target, scale, options)
+    given = (queries, distinct(prototypes, queries), target, scale, reduction, chosen, torch.is_grad_enabled())
+    return functions.PrototypeCrossEntropyFunction.apply(*given, weight, ignore_index, label_smoothing)
 
 
 def prototype_topk(queries: Tensor, prototypes: Tensor, k: int, *, backend: Backend = "auto") -> tuple[Tensor, Tensor]:
@@ -96,6 +116,7 @@ def prototype_topk(queries: Tensor, prototypes: Tensor, k: int, *, backend: Back
         queries: [..., Q, D].
         prototypes: [..., C, D].
         k: at most C.
+        backend: "auto", "native" or "torch".
 
     Returns:
         Squared distances [..., Q, k], which are differentiable, and int64 indices [..., Q, k].
@@ -103,8 +124,7 @@ def prototype_topk(queries: Tensor, prototypes: Tensor, k: int, *, backend: Back
     chosen = choose_backend("prototype_topk", backend, queries, prototypes)
     if chosen == "torch":
         return torch_backend.topk(*episodes.episodes_and_k(queries, prototypes, k))
-    if backend == "auto" and queries.is_cpu and not is_differentiated(queries, prototypes):
-        return native.topk(
-            *episodes.episodes_and_k(queries, prototypes, k)
-        )  # a Function costs more than a small search
+    # A Function costs more than a small search.
+    if backend == "auto" and not is_differentiated(queries, prototypes):
+        return native.topk(*episodes.episodes_and_k(queries, prototypes, k))
     return functions.PrototypeTopkFunction.apply(queries, distinct(prototypes, queries), k, chosen)

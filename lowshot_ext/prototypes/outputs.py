@@ -1,6 +1,6 @@
-"""Allocates what the prototype kernels return, for every backend and for tracing.
+"""Allocates what the prototype kernels return, for every device and for tracing.
 
-Each function takes its kernel's arguments. A result that was not asked for is an empty tensor.
+Each function takes its kernel's arguments. A result that was not asked for is left off the end of the list.
 """
 
 from typing import Any
@@ -14,17 +14,21 @@ def means(x: Tensor, _labels: Any, classes: int) -> Tensor:
     return x.new_empty(*batch, classes, dimensions)
 
 
-def means_backward(upstream: Tensor, labels: Tensor) -> Tensor:
+def means_and_shares(x: Tensor, labels: Tensor, classes: int) -> list[Tensor]:
+    """On a GPU, one over each class's count is kept for backward."""
+    shares = [] if x.is_cpu else [x.new_empty(x.shape[:-2].numel(), classes)]
+    return [means(x, labels, classes), *shares]
+
+
+def means_backward(upstream: Tensor, labels: Tensor, *_: Any) -> Tensor:
     return upstream.new_empty(*labels.shape, upstream.shape[-1])
 
 
-def scores(
-    queries: Tensor, prototypes: Tensor, _scale: Any, _number: Any, _normalise: Any, keep: bool
-) -> tuple[Tensor, Tensor]:
+def scores(queries: Tensor, prototypes: Tensor, _scale: Any, _number: Any, _normalise: Any, keep: bool) -> list[Tensor]:
     """The scores, and the distances if they are to be kept for backward."""
     *rows, _ = queries.shape
     out = queries.new_empty(*rows, prototypes.shape[-2])
-    return out, torch.empty_like(out) if keep else queries.new_empty(0)
+    return [out, torch.empty_like(out)] if keep else [out]
 
 
 def topk(queries: Tensor, _prototypes: Any, k: int) -> tuple[Tensor, Tensor]:
@@ -33,29 +37,19 @@ def topk(queries: Tensor, _prototypes: Any, k: int) -> tuple[Tensor, Tensor]:
     return distances, torch.empty_like(distances, dtype=torch.int64)
 
 
-def gradients(
-    queries: Tensor, prototypes: Tensor, scale: Tensor | None = None, *_: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For the queries, the prototypes, and a scale tensor as a term per query."""
+def gradients(queries: Tensor, prototypes: Tensor, scale: Tensor | None = None, *_: Any) -> list[Tensor]:
+    """For the queries, the prototypes, and the scale if it is a tensor."""
     by_query = torch.empty_like(queries, memory_format=torch.contiguous_format)
     by_prototype = torch.empty_like(prototypes, memory_format=torch.contiguous_format)
-    return by_query, by_prototype, queries.new_empty(0 if scale is None else queries.shape[:-1])
+    return [by_query, by_prototype] if scale is None else [by_query, by_prototype, torch.empty_like(scale)]
 
 
-def topk_gradients(queries: Tensor, prototypes: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def topk_gradients(queries: Tensor, prototypes: Tensor, *_: Any) -> list[Tensor]:
     return gradients(queries, prototypes)
 
 
-def loss(queries: Tensor, _prototypes: Any, _scale: Any, _number: Any, _target: Any, reduction: str) -> Tensor:
-    return queries.new_empty(queries.shape[:-1] if reduction == "none" else ())
-
-
-def loss_and_gradients(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return loss(*arguments), *gradients(*arguments)
-
-
-def loss_weight(queries: Tensor, reduction: str) -> float:
-    """What each query's loss is multiplied by. The mean of none is NaN, as in torch."""
-    if reduction != "mean":
-        return 1.0
-    return queries.shape[-1] / queries.numel() if queries.numel() else torch.nan
+def loss(queries: Tensor, prototypes: Tensor, scale: Tensor | None, *options: Any) -> list[Tensor]:
+    """The loss, and then its gradients if they are wanted."""
+    *_, reduction, with_gradients = options
+    value = queries.new_empty(queries.shape[:-1] if reduction == "none" else ())
+    return [value, *gradients(queries, prototypes, scale)] if with_gradients else [value]

@@ -1,10 +1,13 @@
-"""Compiles every launch that the ops make, for the compute capability given, and prints each one's shared memory.
+"""Compiles every launch that the ops make, for the compute capability given, and prints what each kernel needs.
 
 A stand-in driver lets Triton's own launcher bind and specialise the arguments, as it would on a GPU.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
@@ -12,7 +15,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 import lowshot_ext as ext
-from lowshot_ext import _backends
+from lowshot_ext import _backends, _sizing
+from lowshot_ext.orthogonality import triton_backend
+
+CAPABILITY = int(sys.argv[1])
 
 
 class NoGpu:
@@ -23,26 +29,37 @@ class NoGpu:
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", int(sys.argv[1]), 32)
+        return GPUTarget("cuda", CAPABILITY, 32)
 
 
-def every_launch(dtype, dimensions, classes):
-    def leaf(*shape):
+def every_launch():
+    def leaf(*shape, dtype=torch.float32):
         return torch.ones(shape, dtype=dtype, requires_grad=True)
 
-    rows, labels = 70 * classes if classes < 16 else 8, {"backend": "triton"}
-    q, p, target = leaf(rows, dimensions), leaf(classes, dimensions), torch.zeros(rows, dtype=torch.long)
-    yield ext.covariance(q, mask=target == 0 if classes < 16 else None, **labels)
-    yield ext.class_prototypes(q, target, classes, **labels)
-    yield ext.orthogonality_penalty(leaf(4, 4, 3, 3), **labels)
-    yield ext.orthogonality_penalty(leaf(4, 4, 3, 3).detach(), **labels)
-    yield ext.prototype_topk(q.detach(), p.detach(), 1, **labels)[0]
-    if classes < 16:
-        yield ext.prototype_logits(q, p, **labels)
-        yield ext.prototype_cross_entropy(q, p, target, leaf(), **labels)
-    else:
-        yield ext.prototype_log_softmax(q, p, leaf(), **labels)
-        yield ext.prototype_cross_entropy(q, p, leaf(rows, classes).detach(), reduction="none", **labels)
+    yield ext.covariance(leaf(8, 512), backend="triton")
+    yield ext.covariance(leaf(8, 33, dtype=torch.float64), mask=torch.ones(8) > 0, backend="triton")
+    for dtype, large in ((torch.float32, False), (torch.float32, True), (torch.float64, False)):
+        with _sizing.as_if_large(large):
+            yield ext.orthogonality_penalty(leaf(4, 4, 3, 3, dtype=dtype), backend="triton")
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "halves": ".f16.f16" in ptx,
+        "mma": ptx.count("mma."),
+        "wgmma": ptx.count("wgmma.mma"),
+        "cp.async": len(re.findall(r"cp\.async\.c[ag]", ptx)),
+    }
 
 
 def main():
@@ -50,15 +67,13 @@ def main():
 
     def compile_only(self, *arguments, warmup, **options):
         kernel = run(self, *arguments, warmup=True, **options)
-        uses_tensor_cores = "mma" in kernel.asm["ptx"]
-        found[kernel.hash] = {"name": self.__name__, "shared": kernel.metadata.shared, "mma": uses_tensor_cores}
+        found[kernel.hash] = describe(kernel)
 
     driver.set_active(NoGpu())
     JITFunction.run, _backends._obstacle = compile_only, lambda *_: None
-    for sizes in ((torch.float32, 512, 100), (torch.float32, 1, 5), (torch.float64, 33, 100)):
-        for value in every_launch(*sizes):
-            if value.requires_grad:
-                value.sum().backward()
+    triton_backend._capability = lambda device: divmod(CAPABILITY, 10)
+    for value in every_launch():
+        value.sum().backward()
     print(json.dumps({"triton": triton.__version__, "kernels": list(found.values())}))
 
 

@@ -1,42 +1,99 @@
-"""`auto` trusts a GPU kernel only after gpu-check has approved it, and that script still runs."""
+"""`auto` uses a GPU kernel once it has passed a check, and the script that checks a card still runs."""
 
 import json
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks.gpu_check import winners
-from lowshot_ext import _backends
+import lowshot_ext as ext
+from lowshot_ext import _backends, _self_check
 from lowshot_ext._native import C
+from lowshot_ext.prototypes import native_cuda
+from tests.gpu.emulation import simulate_cuda
 
 ROOT = Path(__file__).parents[2]
+without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the CPU stands in for the card")
 
 
-def test_every_approval_has_a_committed_result():
-    results = [json.loads(path.read_text()) for path in (ROOT / "benchmarks" / "results").glob("*.json")]
-    earned = {op for found in results if "checks" in found for op in winners(found["rows"])}
-    assert {op for ops in json.loads(_backends.APPROVALS.read_text())["approved"].values() for op in ops} <= earned
+@pytest.fixture
+def checks(monkeypatch):
+    """Makes the CPU stand in for GPU 0, and returns the list of ops that get checked on it."""
+    checked = []
+
+    def find_fault(op, backend, device):
+        checked.append(op)
+        return _self_check.find_fault(op, backend, "cpu")
+
+    simulate_cuda(monkeypatch)
+    stand_ins = {"_settled": {}, "_reported": set(), "_gpu_obstacle": lambda *_: None, "find_fault": find_fault}
+    for name, value in stand_ins.items():
+        monkeypatch.setattr(_backends, name, value)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8, 9))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    return checked
 
 
-@pytest.mark.parametrize(("obstacle", "expected"), [(None, "triton"), ("the driver is too old", "torch")])
-def test_auto_needs_an_approval_and_a_kernel_that_loads(monkeypatch, obstacle, expected):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(_backends, "_gpu_obstacle", lambda *_: obstacle)
-    monkeypatch.setattr(_backends, "_approved", lambda index: ["covariance"])
-    assert _backends.default_backend("covariance", "cuda", 0) == expected
-    assert _backends.default_backend("prototype_topk", "cuda", 0) == "torch"
+def picked(op):
+    return ext.default_backend(op, "cuda", 0)
 
 
-def test_a_kernel_must_win_every_case():
-    def row(op, kernel_ms):
-        return {"op": op, "ours": {"lowshot torch": {"ms": 2}, "lowshot triton": {"ms": kernel_ms}}}
+@without_a_gpu
+@pytest.mark.parametrize("op", _backends.OPS)
+def test_auto_picks_each_kernel_after_one_check_that_disturbs_nothing(checks, op):
+    random_state = torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"), warnings.catch_warnings(action="error"):
+        assert [picked(op), picked(op)] == [_backends.OPS[op]] * 2
+    assert checks == [op]
+    assert torch.equal(torch.get_rng_state(), random_state)
 
-    alone = {"op": "c", "ours": {"lowshot torch": {"ms": 2}}}
-    assert winners([row("a", 1), row("a", 3), row("b", 1), alone]) == ["b"]
+
+@without_a_gpu
+@pytest.mark.parametrize("fault", ["wrong", "broken"])
+def test_a_faulty_kernel_warns_once_and_gives_way(checks, monkeypatch, fault):
+    """Only the kernels for large inputs are at fault here, and a tiny input must still find that out."""
+    product = native_cuda.product_of_halves
+    monkeypatch.setattr(native_cuda, "product_of_halves", lambda a, b: 1.01 * product(a, b) if fault == "wrong" else 1 / 0)
+    with pytest.warns(RuntimeWarning, match="away from the torch" if fault == "wrong" else "ZeroDivision") as caught:
+        assert [picked("prototype_logits"), picked("prototype_logits")] == ["torch", "torch"]
+    assert len(caught) == 1
+    assert picked("class_prototypes") == "native"
+
+
+@without_a_gpu
+def test_kernels_that_do_not_load_warn_once_for_all_their_ops(checks, monkeypatch):
+    monkeypatch.setattr(_backends, "_gpu_obstacle", lambda *_: "the driver is too old")
+    with pytest.warns(RuntimeWarning, match="the driver is too old") as caught:
+        assert {picked(op) for op in _backends.OPS} == {"torch"}
+    assert (len(caught), checks) == (1, [])
+
+
+@without_a_gpu
+def test_a_t4_gets_the_cuda_kernels_and_no_warning(checks, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7, 5))
+    with warnings.catch_warnings(action="error"):
+        assert [picked("prototype_topk"), picked("orthogonality_penalty")] == ["native", "torch"]
+
+
+@without_a_gpu
+def test_the_check_waits_until_a_capture_is_over(checks, monkeypatch):
+    with monkeypatch.context() as during:
+        during.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        assert (picked("ky_fan_norm"), checks) == ("native", [])
+    assert (picked("ky_fan_norm"), checks) == ("native", ["ky_fan_norm"])
+
+
+@without_a_gpu
+@pytest.mark.parametrize("op", ["prototype_cross_entropy", "covariance_distance"])
+def test_the_check_can_run_while_a_graph_is_being_compiled(checks, op):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: x + (picked(op) == "native"), fullgraph=True, backend="aot_eager")
+    assert compiled(torch.zeros(())) == 1
+    assert checks == [op]
 
 
 @pytest.mark.skipif(not C.cuda or torch.cuda.is_available(), reason="needs a CUDA build and no GPU")

@@ -1,32 +1,44 @@
 """`ops` runs each test on every backend, device and instruction set that this machine has."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import lowshot_ext
+from lowshot_ext import _sizing
 from lowshot_ext._backends import OPS
 from lowshot_ext._native import C
+from tests.gpu.emulation import simulate_cuda
 
 TARGETS = [*(f"cpu-native-{isa}" for isa in C.supported_isas()), "cpu-torch"]
-TARGETS += ["cuda-native", "cuda-triton", "cuda-torch"] if torch.cuda.is_available() else ["cpu-triton"]
+# "large" sends inputs of any size to the kernels for large ones.
+if torch.cuda.is_available():
+    TARGETS += ["cuda-kernel", "cuda-kernel-large", "cuda-torch"]
+else:
+    TARGETS += ["cpu-kernel", "cpu-kernel-large"]
 
 
 class Ops:
-    """The public ops on one target. Tests pass and get CPU tensors."""
+    """The public ops on one target. Tests pass and get CPU tensors.
+
+    "kernel" is each op's GPU kernel. On the CPU that runs in Triton's interpreter or the CUDA simulator.
+    """
 
     def __init__(self, target):
         self.device, self.backend, *_ = target.split("-")
-        self.emulated = target == "cpu-triton"
+        self.emulated, self.large = target.startswith("cpu-kernel"), target.endswith("large")
         # Sums by atomic adds, which only GPUs use, may differ in their last bits.
-        self.rounding = 1e-6 if self.device == "cuda" else 0
+        self.rounding = 1e-6 if self.device == "cuda" or self.emulated else 0
 
     def backend_for(self, op):
-        """Skips an op whose GPU kernel is of the other kind. Any other obstacle fails the test."""
-        if self.backend not in ("torch", OPS[op]) and (self.device == "cuda" or self.emulated):
-            if op == "covariance":  # the distances' tests use it to make their inputs
-                return "torch"
-            pytest.skip(f"{op} has no {self.backend} kernel for GPUs")
-        return self.backend
+        if self.backend != "kernel":
+            return self.backend
+        if self.large and op.startswith(("covariance", "ky_fan")):
+            pytest.skip(f"{op} has the same kernels for every size")
+        if self.emulated and op.startswith(("covariance_distance", "ky_fan")):
+            pytest.skip("tests/gpu/test_simulator.py runs this kernel")
+        return OPS[op]
 
     def moved(self, value):
         return value.to(self.device) if isinstance(value, torch.Tensor) else value
@@ -43,10 +55,15 @@ class Ops:
 
 
 def _on_target(target):
-    before = C.active_isa()
+    before, ops = C.active_isa(), Ops(target)
     if target.startswith("cpu-native"):
         C.select_isa(target.rsplit("-", 1)[1])
-    yield Ops(target)
+    with pytest.MonkeyPatch.context() as patch:
+        # Unlike the per-thread override, this also reaches the thread on which autograd runs a GPU's backward.
+        patch.setattr(_sizing, "override", SimpleNamespace(as_if_large=ops.large))
+        if ops.emulated:
+            simulate_cuda(patch)
+        yield ops
     C.select_isa(before)
 
 

@@ -35,11 +35,24 @@ def convolution_matrix(weight, stride, dilation, groups):
     return convolve(basis, weight.double(), None, stride, 0, dilation, groups).flatten(1).T, math.prod(positions)
 
 
-def orthogonality_penalty(weight, stride=1, dilation=1, groups=1):
+def orthogonality_penalty(weight, stride=1, dilation=1, groups=1, scale_free=False):
     matrix, positions = convolution_matrix(weight, stride, dilation, groups)
     inputs_read = convolution_matrix(torch.ones_like(weight), stride, dilation, groups)[0].any(0).sum().item()
+    if scale_free:
+        # The Gram matrix's trace sums the squared singular values, and its squares sum their fourth powers.
+        gram = matrix @ matrix.T
+        return 1 - gram.trace().square() / gram.square().sum() / min(len(matrix), inputs_read)
     residual = matrix @ matrix.T - torch.eye(len(matrix))
     return (residual.square().sum() - max(0, len(matrix) - inputs_read)) / positions
+
+
+def self_convolution_penalty(weight):
+    """For layers too wide for the explicit matrix: at stride 1, with no more filters than channels."""
+    weight, taps = weight.double(), weight.shape[2:]
+    lags = (F.conv1d, F.conv2d, F.conv3d)[len(taps) - 1](weight, weight, padding=[size - 1 for size in taps])
+    identity = torch.zeros_like(lags)
+    identity[(..., *(size - 1 for size in taps))] = torch.eye(len(weight))
+    return (lags - identity).square().sum()
 
 
 def class_prototypes(x, labels, classes):
@@ -55,11 +68,11 @@ def prototype_log_softmax(queries, prototypes, scale=1.0):
     return prototype_logits(queries, prototypes, scale).log_softmax(-1)
 
 
-def prototype_cross_entropy(queries, prototypes, target, scale=1.0, reduction="mean"):
+def prototype_cross_entropy(queries, prototypes, target, scale=1.0, reduction="mean", **options):
     logits = prototype_logits(queries, prototypes, scale)
     soft = target.is_floating_point()
     flat = target.double().expand(logits.shape).flatten(0, -2) if soft else target.expand(logits.shape[:-1]).flatten()
-    loss = F.cross_entropy(logits.flatten(0, -2), flat, reduction=reduction)
+    loss = F.cross_entropy(logits.flatten(0, -2), flat, reduction=reduction, **options)
     return loss.view(logits.shape[:-1]) if reduction == "none" else loss
 
 

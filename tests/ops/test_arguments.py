@@ -46,6 +46,10 @@ MISTAKES = [
     (ext.prototype_cross_entropy, (X, P, LABELS - 1), {}, "target must lie in"),
     (ext.prototype_cross_entropy, (X, P, LABELS.float()), {}, r"target must be integers \[..., 6\] or probabilities"),
     (ext.prototype_cross_entropy, (X, P, LABELS), {"reduction": "max"}, "reduction must be"),
+    (ext.prototype_cross_entropy, (X, P, LABELS), {"weight": torch.ones(4)}, r"weight must have shape \[3\]"),
+    (ext.prototype_cross_entropy, (X, P, LABELS), {"label_smoothing": 1.5}, "label_smoothing must be a number from 0"),
+    (ext.prototype_cross_entropy, (X, P, LABELS), {"ignore_index": 0.5}, "ignore_index must be an integer"),
+    (ext.prototype_cross_entropy, (X, P, LABELS * 4 - 1), {"ignore_index": -1}, "target must lie in.*holds 7"),
     (ext.prototype_topk, (X, P, 4), {}, "k must be at most"),
 ]
 
@@ -70,7 +74,8 @@ def test_a_named_backend_never_falls_back():
 def test_the_stub_lists_what_the_extension_has():
     stub = (Path(ext.__file__).parent / "_C.pyi").read_text()
     listed = set(re.findall(r"^(?:def )?([a-z]\w+)[(:]", stub, re.M))
-    assert listed == {name for name in dir(C) if not name.startswith("_")} | {"cuda_obstacle"}
+    built = {name for name in listed if C.cuda or not name.startswith(("gpu_", "cuda_"))}
+    assert built == {name for name in dir(C) if not name.startswith("_")}
 
 
 def test_importing_the_ops_loads_only_torch():

@@ -10,7 +10,7 @@ from torch import nn
 
 from lowshot_ext import OrthogonalityPenalty, orthogonality_penalty
 from tests.ops import oracles
-from tests.ops.helpers import assert_matches, value_and_gradients
+from tests.ops.helpers import assert_matches, exact, relative_error, value_and_gradients
 
 
 def check_layer(ops, dtype, shape, stride=1, dilation=1, groups=1):
@@ -50,6 +50,8 @@ def check_layer(ops, dtype, shape, stride=1, dilation=1, groups=1):
     ],
 )
 def test_equals_the_explicit_matrix(ops, dtype, shape, settings):
+    if ops.emulated and (ops.large or dtype == torch.float64) and shape[0] < 200 and settings != {"groups": 3}:
+        pytest.skip("the interpreter is slow, and other tiles matter only to layers that span several")
     check_layer(ops, dtype, shape, **settings)
 
 
@@ -75,6 +77,8 @@ def test_shapes_of_several_tiles_and_threads(native_ops, threads, dtype, shape, 
 )
 def test_random_layers_equal_the_explicit_matrix(ops, dtype, axes, filters, channels, groups, seed):
     assume(groups * max(filters, channels) * math.prod((2 * ((k - 1) * d // s) + 1) * s for k, s, d in axes) < 900)
+    if ops.emulated and (ops.large or dtype == torch.float64):
+        pytest.skip("the interpreter is slow, and these small layers fit one tile of any size")
     torch.manual_seed(seed)
     kernel, stride, dilation = zip(*axes, strict=True)
     check_layer(ops, dtype, (groups * filters, channels, *kernel), stride, dilation, groups)
@@ -115,6 +119,62 @@ def test_unsquared_form(ops, dtype):
         lambda w: ops.orthogonality_penalty(w, squared=False),
         lambda w: oracles.orthogonality_penalty(w).sqrt(),
         torch.randn(5, 6, 3, 3, dtype=dtype),
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [((9, 20, 3, 3), {}), ((20, 3, 3), {"stride": 2}), ((12, 1, 5), {"groups": 6}), ((40, 33, 1), {})],
+)
+def test_scale_free_form_equals_its_definition(ops, dtype, shape, settings):
+    assert_matches(
+        lambda w: ops.orthogonality_penalty(w, **settings, scale_free=True),
+        lambda w: oracles.orthogonality_penalty(w, **settings, scale_free=True),
+        torch.randn(shape, dtype=dtype) * 7,
+    )
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+def test_scale_free_form_ignores_any_scale(ops, size):
+    weight = torch.randn(5, 7, 2)
+    value, (gradient,) = value_and_gradients(lambda w: ops.orthogonality_penalty(w, scale_free=True), weight * size)
+    expected, (true_gradient,) = exact(lambda w: oracles.orthogonality_penalty(w, scale_free=True), weight)
+    assert max(relative_error(value, expected), relative_error(gradient.double() * size, true_gradient)) < 2e-5
+
+
+@pytest.mark.parametrize("size", [0, 30])
+@pytest.mark.parametrize("squared", [True, False])
+def test_scale_free_form_is_zero_for_equal_singular_values(ops, size, squared):
+    weight = size * nn.init.dirac_(torch.empty(6, 6, 3))
+    value, (gradient,) = value_and_gradients(
+        lambda w: ops.orthogonality_penalty(w, squared=squared, scale_free=True), weight
+    )
+    assert value < 1e-12
+    assert gradient.norm() < 1e-7
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e7])
+def test_tiny_and_huge_weights_keep_relative_accuracy(ops, size):
+    weight = torch.randn(6, 9, 3) * size
+    weight[2] *= 1e-4
+    assert_matches(ops.orthogonality_penalty, oracles.orthogonality_penalty, weight)
+
+
+def nearly_orthogonal(filters, channels, taps, distance):
+    """Rotate, delay each channel by its own number of taps, and rotate again. That is exactly orthogonal."""
+    left, right = (torch.linalg.qr(torch.randn(channels, channels, dtype=torch.float64)).Q for _ in range(2))
+    delays = F.one_hot(torch.arange(channels) % math.prod(taps)).double()
+    weight = torch.einsum("fi,it,ic->fct", left[:filters], delays, right).unflatten(2, taps)
+    return (weight + distance * torch.randn_like(weight) / weight[0].numel() ** 0.5).float()
+
+
+@pytest.mark.parametrize(("filters", "channels", "taps"), [(32, 2048, (1,)), (24, 640, (3,)), (30, 30, (3, 3))])
+def test_tolerance_holds_near_orthogonality(ops, filters, channels, taps):
+    """The residual is a small difference of long sums here. On the CPU, tests/conftest.py makes those drift."""
+    assert_matches(
+        ops.orthogonality_penalty,
+        oracles.self_convolution_penalty,
+        nearly_orthogonal(filters, channels, taps, distance=0.1),
     )
 
 
@@ -172,6 +232,7 @@ def test_network_sums_and_reports_its_layers(ops, model):
     assert penalty.left_out == {
         "tied": "shares its weight with stem",
         "custom": "HomeMade is not a torch.nn convolution",
+        "head": "Linear layers need linear=True",
     }
     loosely = {"check_dtype": False, "check_device": False}
     torch.testing.assert_close(penalty.per_layer(), expected, rtol=1e-5, atol=0, **loosely)

@@ -3,8 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lowshot_ext.prototypes import native_cuda
 from tests.ops import oracles
-from tests.ops.helpers import assert_matches
+from tests.ops.helpers import assert_matches, value_and_gradients
 
 # Both sides of the switch from plain differences to matrix products.
 CLASSES = pytest.mark.parametrize("classes", [5, 70])
@@ -168,6 +169,94 @@ def test_random_ties_go_to_the_lower_index_and_nan_comes_last(native_ops, dtype,
 def test_soft_targets_get_a_gradient(ops):
     inputs = torch.randn(2, 9, 6), torch.randn(4, 6), torch.rand(9, 4)
     assert_matches(ops.prototype_cross_entropy, oracles.prototype_cross_entropy, *inputs)
+
+
+@CLASSES
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize(("weighted", "smoothing"), [(False, 0), (True, 0), (False, 0.2), (True, 1)])
+def test_options_mean_what_they_do_in_torch(ops, classes, reduction, soft, weighted, smoothing):
+    ignored = 3 if weighted else -100
+    target = torch.rand(2, 9, classes) if soft else torch.randint(classes, (2, 9)).index_fill(1, torch.tensor(4), ignored)
+    weight = torch.rand(classes).index_fill(0, torch.tensor(1), 0) if weighted else None
+    options = {"reduction": reduction, "label_smoothing": smoothing} | ({} if soft else {"ignore_index": ignored})
+    assert_matches(
+        lambda q, p, s: ops.prototype_cross_entropy(q, p, target, s, weight=weight, **options),
+        lambda q, p, s: oracles.prototype_cross_entropy(
+            q, p, target, s, weight=weight.double() if weighted else None, **options
+        ),
+        *(torch.randn(2, 9, 20), torch.randn(2, classes, 20), torch.tensor(0.3)),
+    )
+
+
+def test_a_mean_of_only_ignored_rows_is_nan_with_no_gradient(ops):
+    target = torch.full((6,), -100)
+    value, gradients = value_and_gradients(
+        lambda q, p: ops.prototype_cross_entropy(q, p, target), torch.randn(6, 4), torch.randn(3, 4)
+    )
+    assert value.isnan()
+    assert not any(gradient.any() for gradient in gradients)
+
+
+def test_class_weights_get_a_gradient_with_soft_targets(ops):
+    target = torch.rand(9, 4)
+    assert_matches(
+        lambda q, p, w: ops.prototype_cross_entropy(q, p, target, weight=w),
+        lambda q, p, w: oracles.prototype_cross_entropy(q, p, target, weight=w),
+        *(torch.randn(9, 6), torch.randn(4, 6), torch.rand(4)),
+    )
+
+
+@pytest.mark.parametrize("shape", [(1, 9, 1100, 20), (1, 3, 13_000, 5), (1, 2500, 6, 9), (1, 9, 10, 2100)])
+def test_long_rows_and_columns(ops, shape):
+    """On a GPU, these take a block for a row, a row past shared memory, and sums in several parts."""
+    episodes, rows, classes, dimensions = shape
+    queries, prototypes = torch.randn(episodes, rows, dimensions), torch.randn(episodes, classes, dimensions)
+    queries[:, 1] = prototypes[:, -2] + 0.01  # a pair that cancels
+    check_all_heads(ops, queries, prototypes, 1 / dimensions)
+
+
+@pytest.mark.parametrize("shape", [(5, 6, 7, 20), (2, 70, 30, 20)])
+def test_gpu_chunks_of_episodes_and_of_queries(ops, monkeypatch, shape):
+    if ops.backend != "kernel":
+        pytest.skip("only the GPU's kernels work in chunks")
+    monkeypatch.setattr(native_cuda, "_CHUNK_CELLS", 900 if ops.large or shape[0] == 2 else 100)
+    monkeypatch.setattr(native_cuda, "_MOST_SELECTED", 2 * (shape[0] == 2) or 3)
+    monkeypatch.setattr(native_cuda, "_plan", native_cuda._plan.__wrapped__)
+    episodes, rows, classes, dimensions = shape
+    assert len(native_cuda._plan(shape, False, True, ops.large, False).chunks) > 2
+    queries, prototypes = torch.randn(episodes, rows, dimensions), torch.randn(episodes, classes, dimensions)
+    queries[:, -1] = prototypes[:, 2] + 0.01
+    for reduction in ("mean", "none"):
+        check_all_heads(ops, queries, prototypes, 0.1, reduction)
+
+
+@pytest.mark.parametrize("kind", ["most prototypes at zero", "all equal", "far outliers", "extreme outlier"])
+def test_rows_of_very_different_sizes_keep_each_gradient(ops, kind):
+    queries, prototypes, target = torch.randn(30, 24), torch.randn(40, 24), torch.arange(30) + 5
+    if kind == "most prototypes at zero":
+        prototypes[:35] = 0
+    elif kind == "all equal":
+        prototypes[:] = prototypes[0].clone()
+    else:
+        size = 1e6 if kind == "far outliers" else 1e15
+        prototypes[5] *= size
+        queries[0] = prototypes[5]
+    assert_matches(ops.prototype_logits, oracles.prototype_logits, queries, prototypes)
+    if kind == "all equal":  # The loss's gradient by the queries is then exactly zero.
+        return
+    assert_matches(
+        lambda q, p: ops.prototype_cross_entropy(q, p, target, 0.1),
+        lambda q, p: oracles.prototype_cross_entropy(q, p, target, 0.1),
+        *(queries, prototypes),
+    )
+
+
+@pytest.mark.slow
+def test_tolerance_holds_over_100_000_rows(ops):
+    """Every term of a prototype's gradient has the same sign here, which is the worst case for a truncating sum."""
+    queries, prototypes = torch.randn(100_000, 15) + 4, torch.randn(4, 15)
+    assert_matches(ops.prototype_logits, oracles.prototype_logits, queries, prototypes)
 
 
 def test_one_class_has_no_loss(ops):

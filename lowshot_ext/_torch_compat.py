@@ -1,0 +1,102 @@
+"""Every use of a private torch name. Each one saves time on a path where the public way costs too much, or has none."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Whether the caller is inside one of torch.func's transforms.
+in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+# How many dispatch modes, such as a fake-tensor mode or a FLOP counter, are watching.
+dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
+# During backward, whether `retain_graph` is on.
+graph_is_kept: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def constant_when_compiling(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that it takes to import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@constant_when_compiling
+def _is_exporting() -> bool:
+    """Traced directly, torch 2.11's `is_exporting` is true under torch.compile as well."""
+    return torch.compiler.is_exporting()
+
+
+def is_recording_torch_ops() -> bool:
+    """Whether torch.func, torch.export or torch.jit.trace is at work. None of them can follow a kernel."""
+    return in_func_transform() or (_is_exporting() if is_compiling() else torch._C._is_tracing())
+
+
+def is_batched_gradient(gradient: Tensor) -> bool:
+    """Whether backward is being run for many upstream gradients at once, as by `jacobian(vectorize=True)`."""
+    return not is_compiling() and (torch._C._functorch.is_legacy_batchedtensor(gradient) or in_func_transform())
+
+
+@constant_when_compiling
+def func_derivative_order() -> int:
+    """How many of torch.func's differentiating transforms enclose the caller."""
+    kinds = torch._C._functorch.TransformType
+    return sum(level.key() in (kinds.Grad, kinds.Jvp) for level in torch._C._functorch.get_interpreter_stack() or ())
+
+
+def without_transforms(tensor: Tensor) -> Tensor:
+    """The plain tensor inside torch.func's wrappers, with any vmapped axes."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def stream_of(tensor: Tensor) -> tuple[int, int]:
+    """A CUDA tensor's device number, and the handle of that device's current stream."""
+    device = tensor.get_device()
+    return device, torch._C._cuda_getCurrentRawStream(device)
+
+
+def multiply_each(tensors: Sequence[Tensor], factors: Any) -> None:
+    """In place, by one factor for all or by one for each."""
+    torch._foreach_mul_(list(tensors), factors)
+
+
+def join_flat(tensors: Sequence[Tensor]) -> Tensor:
+    """The tensors' values, end to end."""
+    if is_compiling():
+        return torch.cat([tensor.reshape(-1) for tensor in tensors])
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def split_flat(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Undoes `join_flat` with views."""
+    if is_compiling():
+        parts = flat.split([tensor.numel() for tensor in like])
+        return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
+    return torch._utils._unflatten_dense_tensors(flat, like)
+
+
+def children_of(modules: Sequence[torch.nn.Module]) -> list[dict[str, Any]]:
+    """Each module's own, live table of children."""
+    return [module._modules for module in modules]
+
+
+def own_weight(module: torch.nn.Module) -> Tensor | None:
+    """The parameter called "weight", unless the module computes its weight or has none."""
+    return module._parameters.get("weight")
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def pruned_name(hook: Any) -> str:
+    """The name of the tensor that a pruning hook masks."""
+    return hook._tensor_name

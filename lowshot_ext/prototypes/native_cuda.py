@@ -1,0 +1,183 @@
+"""Runs the prototype kernels on a GPU: by plain differences, or for large problems by products of split operands.
+
+Either way it works on a chunk of queries at a time, so that memory does not grow with queries x classes.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowshot_ext import _sizing
+from lowshot_ext._native import C, dense
+from lowshot_ext._precision import product_of_halves
+from lowshot_ext._torch_compat import stream_of
+from lowshot_ext._validation import ceil_div, round_up
+from lowshot_ext.prototypes.problem import LOGITS, TOPK, Means, Problem, Shape
+
+_CHUNK_CELLS = 1 << 26  # Larger chunks beat those that fit the L2 cache, because launches cost more than the traffic.
+_LONGEST_SUM = 1024  # Tensor cores truncate as they add, so longer sums would drift.
+_MOST_SELECTED = 32  # Beyond this, a pass for each neighbour loses to torch.topk.
+_MOST_SCANNED_ROWS = 1024
+_OPERANDS, _HEAD, _QUERY_GRADIENT, _PROTOTYPE_GRADIENT = range(4)
+
+Chunk = tuple[int, int, int, int]  # the first episode and their count, then the first query and their count
+
+
+class _Plan(NamedTuple):
+    by_products: bool
+    chunks: list[Chunk]
+    workspace_bytes: int
+
+
+def _products_pay(shape: Shape) -> bool:
+    """Products cost more launches, and passes over both operands. The constants are an H100's, in pair-dimensions."""
+    episodes, queries, classes, dimensions = shape
+    overhead = 3e8 + episodes * (24 * queries + 36 * classes) * dimensions
+    return dimensions >= 16 and episodes * queries * classes * dimensions > overhead
+
+
+def _chunks(shape: Shape, operand_width: int) -> list[Chunk]:
+    """`operand_width` is how many values each query and prototype needs beside its pairs."""
+    episodes, queries, classes, _ = shape
+    per_query = classes + operand_width
+    together = _CHUNK_CELLS // (queries * per_query + 2 * classes * operand_width)
+    if together:
+        return [(first, min(together, episodes - first), 0, queries) for first in range(0, episodes, together)]
+    size = ceil_div(queries, ceil_div(queries * per_query, _CHUNK_CELLS))
+    firsts = range(0, queries, size)
+    return [(episode, 1, first, min(size, queries - first)) for episode in range(episodes) for first in firsts]
+
+
+@functools.lru_cache(256)
+def _plan(shape: Shape, is_double: bool, gradients: bool, as_if_large: bool, deterministic: bool) -> _Plan:
+    # The products' close pairs add to the gradients atomically.
+    by_products = (as_if_large or _products_pay(shape)) and not (deterministic and gradients)
+    chunks = _chunks(shape, shape[3] if by_products else 0)
+    measure = C.gpu_split_workspace if by_products else C.gpu_direct_workspace
+    size = max(measure(is_double, shape, chunk, gradients) for chunk in (chunks[0], chunks[-1]))
+    return _Plan(by_products, chunks, size)
+
+
+def _multiply(a: Tensor, b: Tensor) -> Tensor:
+    return torch.bmm(a, b) if a.dtype is torch.float64 else product_of_halves(a, b)
+
+
+def _multiply_in_pieces(a: Tensor, b: Tensor) -> Tensor:
+    """For split operands, whose first two thirds are the small terms. Only the last third can drift."""
+    depth = a.shape[2]
+    first_end = depth // 3 * 2 + _LONGEST_SUM
+    if first_end >= depth or a.dtype is torch.float64:
+        return _multiply(a, b)
+    total = _multiply(a[:, :, :first_end], b[:, :first_end])
+    for start in range(first_end, depth, _LONGEST_SUM):
+        total += _multiply(a[:, :, start : start + _LONGEST_SUM], b[:, start : start + _LONGEST_SUM])
+    return total
+
+
+def _by_products(problem: Problem, chunks: Sequence[Chunk], workspace: Tensor) -> None:
+    """csrc/prototypes/gpu/split_operands.h describes the arrays."""
+    _, _, classes, dimensions = problem.shape
+    is_double, stream = problem.queries.dtype is torch.float64, stream_of(workspace)
+    planes, stored = (1, torch.float64) if is_double else (3, torch.float16)
+    padded = [round_up(size, C.gpu_split_alignment) for size in (dimensions, classes, dimensions + 1)]
+    width, padded_classes, weighted_width = padded
+    backward = problem.gradients is not None
+    measures = not (backward and problem.distances is not None)
+    arrays: dict[str, Tensor | None] = dict.fromkeys(
+        ("queries", "prototypes", "products", "weights", "stacked", "query_pulls", "weighted_queries", "class_pulls")
+    )
+
+    def new(name: str, wanted: bool, *shape: int) -> Tensor:
+        array = arrays[name] = workspace.new_empty(shape, dtype=stored) if wanted else None
+        return array  # type: ignore[return-value]
+
+    def step(number: int) -> None:
+        sizes = (width, padded_classes, weighted_width, pieces, piece_rows)
+        C.gpu_split(number, is_double, problem, chunk, (*arrays.values(), *sizes), workspace, stream)
+
+    for chunk in chunks:
+        _, episodes, first_query, queries = chunk
+        pieces = ceil_div(queries, _LONGEST_SUM)
+        piece_rows = ceil_div(queries, pieces)
+        if first_query == 0:
+            prototypes = new("prototypes", measures, episodes, padded_classes, planes * width)
+            stacked = new("stacked", backward, episodes, planes * padded_classes, width)
+        split_queries = new("queries", measures, episodes, queries, planes * width)
+        step(_OPERANDS)
+        if measures:
+            arrays["products"] = _multiply_in_pieces(split_queries, prototypes.mT)
+        # Each array is dropped as soon as it has been used, so that the next one can take its memory.
+        del split_queries
+        arrays["queries"] = None
+        weights = new("weights", backward, episodes, pieces * piece_rows, planes * padded_classes)
+        step(_HEAD)
+        arrays["products"] = None
+        if not backward:
+            continue
+        arrays["query_pulls"] = _multiply_in_pieces(weights, stacked)
+        weighted = new("weighted_queries", True, episodes * pieces, piece_rows * planes, weighted_width)
+        step(_QUERY_GRADIENT)
+        arrays["query_pulls"] = None
+        arrays["class_pulls"] = _multiply(weights.view(episodes * pieces, -1, padded_classes).mT, weighted)
+        step(_PROTOTYPE_GRADIENT)
+        del weights, weighted
+        arrays.update(weights=None, weighted_queries=None, class_pulls=None)
+
+
+def _many_neighbours(problem: Problem) -> None:
+    episodes, queries, classes, dimensions = problem.shape
+    assert problem.out is not None
+    assert problem.nearest is not None
+    by_query = [array.view(episodes, queries, -1) for array in (problem.queries, problem.out, problem.nearest)]
+    all_prototypes = problem.prototypes.view(episodes, classes, dimensions)
+    for first_episode, count, first, rows in _chunks(problem.shape, 0):
+        chosen = slice(first_episode, first_episode + count)
+        part, out, nearest = (array[chosen, first : first + rows] for array in by_query)
+        distances = part.new_empty(count, rows, classes)
+        run(Problem(LOGITS, (count, rows, classes, dimensions), part, all_prototypes[chosen], None, -1.0, out=distances))
+        torch.topk(distances, problem.k, largest=False, out=(out, nearest))
+
+
+def run(problem: Problem) -> None:
+    queries, backward = problem.queries, problem.gradients is not None
+    is_double = queries.dtype is torch.float64
+    if problem.head == TOPK and backward:
+        class_sums = torch.empty_like(problem.prototypes, dtype=torch.float64)
+        return C.gpu_topk_gradients(is_double, problem, class_sums, stream_of(queries))
+    if problem.k > _MOST_SELECTED:
+        return _many_neighbours(problem)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    by_products, chunks, size = _plan(problem.shape, is_double, backward, _sizing.override.as_if_large, deterministic)
+    workspace = queries.new_empty(size, dtype=torch.uint8)
+    if by_products:
+        return _by_products(problem, chunks, workspace)
+    for chunk in chunks:
+        C.gpu_direct(is_double, problem, chunk, workspace, stream_of(queries))
+
+
+def scale_in_place(gradients: Sequence[Tensor], upstream: Tensor) -> None:
+    by_query, by_prototype, *by_scale = gradients
+    arrays = (by_query, by_query.numel(), by_prototype, by_prototype.numel(), by_scale[0] if by_scale else None)
+    C.gpu_scale_gradients(upstream.dtype is torch.float64, dense(upstream), *arrays, stream_of(upstream))
+
+
+def means(problem: Means) -> list[Tensor]:
+    """Returns one over each class's count, for backward."""
+    _, _, _, episodes, rows, classes, dimensions, out = problem
+    shares, scratch, copies = out.new_empty(episodes, classes), None, 0
+    is_large = rows > _MOST_SCANNED_ROWS or _sizing.override.as_if_large
+    if is_large and episodes and not torch.are_deterministic_algorithms_enabled():
+        size = episodes * (classes + 1) * (dimensions + 1)
+        # More copies shorten the queues of atomic adds, but must all be cleared and read.
+        copies = max(1, min(rows // (256 * classes), (1 << 20) // size, 128))
+        scratch = out.new_empty(copies * size, dtype=torch.float64)
+    C.gpu_means(out.dtype is torch.float64, problem, shares, scratch, copies, stream_of(out))
+    return [shares]
+
+
+def means_backward(problem: Means, kept: Sequence[Tensor]) -> None:
+    (shares,) = kept
+    C.gpu_means_backward(shares.dtype is torch.float64, problem, dense(shares), stream_of(shares))
