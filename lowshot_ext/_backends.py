@@ -114,6 +114,11 @@ def default_backend(op: str, device: str, index: int | None = None) -> str:
     return _settled.get((op, index)) or _settle(op, index)
 
 
+def is_settled(op: str, tensor: Tensor) -> bool:
+    """Whether `auto` will always pick the same for this op on this tensor's device."""
+    return not tensor.is_cuda or (op, tensor.get_device()) in _settled
+
+
 def available_backends(op: str, device: str) -> list[str]:
     """The backends that can run an op when they are named.
 

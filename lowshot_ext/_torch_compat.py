@@ -15,6 +15,14 @@ in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_activ
 dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
 # During backward, whether `retain_graph` is on.
 graph_is_kept: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+# Whether a tensor is one of the batches that `jacobian(vectorize=True)` sends through backward.
+is_legacy_batched: Callable[[Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
+
+
+def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which serves only torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def constant_when_compiling(function: Function) -> Function:
@@ -31,12 +39,12 @@ def _is_exporting() -> bool:
 
 def is_recording_torch_ops() -> bool:
     """Whether torch.func, torch.export or torch.jit.trace is at work. None of them can follow a kernel."""
-    return in_func_transform() or (_is_exporting() if is_compiling() else torch._C._is_tracing())
+    return in_func_transform() or (_is_exporting() if is_compiling() else torch.jit.is_tracing())
 
 
 def is_batched_gradient(gradient: Tensor) -> bool:
     """Whether backward is being run for many upstream gradients at once, as by `jacobian(vectorize=True)`."""
-    return not is_compiling() and (torch._C._functorch.is_legacy_batchedtensor(gradient) or in_func_transform())
+    return not is_compiling() and (is_legacy_batched(gradient) or in_func_transform())
 
 
 @constant_when_compiling

@@ -31,7 +31,15 @@ LOWSHOT_KERNEL T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lan
 template <class T>
 LOWSHOT_KERNEL T shuffle_xor(T value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
 
+LOWSHOT_KERNEL int bit_count(unsigned bits) { return __popc(bits); }
 LOWSHOT_KERNEL int lowest_bit(unsigned bits) { return __ffs(bits) - 1; }
+
+// One instruction, accurate to two units in the last place. Results too small to be normal become zero.
+LOWSHOT_KERNEL float power_of_two(float exponent) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+  return exponent;
+}
+LOWSHOT_KERNEL double power_of_two(double exponent) { return exp2(exponent); }
 
 template <class T>
 LOWSHOT_KERNEL void atomic_add(T* to, T value) { atomicAdd(to, value); }

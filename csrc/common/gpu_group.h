@@ -23,10 +23,10 @@ struct Group {
   static constexpr Index kSharedBytes = kBlockWarps * sizeof(double);
   int lanes;
 
-  LOWSHOT_ANYWHERE int per_block() const { return kBlockThreads / lanes; }
+  int per_block() const { return kBlockThreads / lanes; }
   LOWSHOT_KERNEL int rank() const { return thread_rank() & (lanes - 1); }
-  LOWSHOT_KERNEL int place_in_block() const { return thread_rank() / lanes; }
-  LOWSHOT_KERNEL Index number(Index block) const { return block * per_block() + place_in_block(); }
+  LOWSHOT_KERNEL int place_in_block() const { return thread_rank() >> lowest_bit(lanes); }
+  LOWSHOT_KERNEL Index number(Index block) const { return block * (kBlockThreads >> lowest_bit(lanes)) + place_in_block(); }
 
   // Calls body(i) for this thread's share of [0, count).
   template <class Count, class Body>
@@ -59,7 +59,12 @@ struct Group {
 
   template <class T, class Combine>
   LOWSHOT_KERNEL T reduce(T value, Combine combine) const {
-    for (int distance = lesser(lanes, +kWarp) / 2; distance > 0; distance /= 2) value = combine(value, shuffle_xor(value, distance));
+    if (lanes >= kWarp) {
+#pragma unroll
+      for (int distance = kWarp / 2; distance > 0; distance /= 2) value = combine(value, shuffle_xor(value, distance));
+    } else {
+      for (int distance = lanes / 2; distance > 0; distance /= 2) value = combine(value, shuffle_xor(value, distance));
+    }
     if (lanes <= kWarp) return value;
     T* by_warp = reinterpret_cast<T*>(shared_memory());
     if (lane_rank() == 0) by_warp[warp_rank()] = value;

@@ -124,16 +124,23 @@ class TeamBlock {
   // v, w and x are zero from the start of the tile up to `begin`.
   LOWSHOT_KERNEL void update_and_multiply(double* a, int stride, int begin, int end, const double* v, const double* w,
                                           const double* x, double* y) {
+    // Large matrices are in global memory, so a whole row's loads go out before its first store.
+    if (end - begin > 4 * kWarp) update_rows<16>(a, stride, begin, end, v, w, x, y);
+    else update_rows<4>(a, stride, begin, end, v, w, x, y);
+    sync();
+  }
+
+ private:
+  template <int Batch>
+  LOWSHOT_KERNEL void update_rows(double* a, int stride, int begin, int end, const double* v, const double* w, const double* x, double* y) {
     for (int i = begin + warp(); i < end; i += warps()) {
       double* row = a + Index(i) * stride;
       const double v_i = v[i], w_i = w[i];
       double dot = 0;
-      // Large matrices are in global memory, so several loads go out before the first store.
-      constexpr int kBatch = 16;
-      for (int first = begin + lane(); first < end; first += kBatch * kWarp) {
-        double entries[kBatch];
-        for (int b = 0; b < kBatch; ++b) entries[b] = first + b * kWarp < end ? row[first + b * kWarp] : 0;
-        for (int b = 0; b < kBatch; ++b) {
+      for (int first = begin + lane(); first < end; first += Batch * kWarp) {
+        double entries[Batch];
+        for (int b = 0; b < Batch; ++b) entries[b] = first + b * kWarp < end ? row[first + b * kWarp] : 0;
+        for (int b = 0; b < Batch; ++b) {
           const int j = first + b * kWarp;
           if (j >= end) continue;
           const double entry = entries[b] - (v_i * w[j] + w_i * v[j]);
@@ -144,10 +151,8 @@ class TeamBlock {
       dot = threads.warp_combine(dot, Add{});
       if (lane() == 0) y[i] = dot;
     }
-    sync();
   }
 
- private:
   static constexpr int kWarp = Threads::kWarp;
   struct Add {
     LOWSHOT_KERNEL double operator()(double a, double b) const { return a + b; }

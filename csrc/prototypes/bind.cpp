@@ -17,11 +17,13 @@ Index run_typed(Problem<T> problem, char* workspace) {
     const Index bytes = LOWSHOT_DISPATCH(prototypes_workspace<T>(problem.shape, problem.k, problem.query_gradient));
     if (bytes > 0) return bytes;
   }
-  double denominator = problem.targets.mean ? 0 : 1;
-  for (Index row = 0; row < rows && problem.head == Head::cross_entropy; ++row) {
-    if (problem.targets.is_stray(row, classes)) return kStrayLabel;
-    if (problem.targets.mean) denominator += problem.targets.count(row, classes);
+  const Targets<T>& targets = problem.targets;
+  double count = targets.labels ? 0 : rows;
+  for (Index row = 0; row < rows && targets.labels; ++row) {
+    if (targets.is_stray(row, classes)) return kStrayLabel;
+    count += targets.count(targets.labels[row], classes);
   }
+  const double denominator = targets.mean ? count : 1;
   problem.weight = T(gradient_share(denominator));
   if (problem.scale_at) problem.scale = *problem.scale_at;
 

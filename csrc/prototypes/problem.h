@@ -41,10 +41,10 @@ struct Targets {
     return class_weights ? class_weights[c] * smoothed : smoothed;
   }
 
-  // What a row adds to the mean's denominator.
-  LOWSHOT_ANYWHERE T count(Index row, Index classes) const {
-    if (is_ignored(row)) return 0;
-    return labels && class_weights && !is_stray(row, classes) ? class_weights[labels[row]] : 1;
+  // What a label adds to the mean's denominator.
+  LOWSHOT_ANYWHERE T count(Index label, Index classes) const {
+    if (label == ignored_label) return 0;
+    return class_weights && 0 <= label && label < classes ? class_weights[label] : 1;
   }
 };
 

@@ -22,6 +22,11 @@ def _in_torch(x: Tensor, mask: Tensor | None) -> Tensor:
     return torch_backend.covariance(rows).view(*rows.batch, x.shape[-1], x.shape[-1])
 
 
+def _is_tall(x: Tensor) -> bool:
+    """Each of the Triton kernels' programs goes through all of a set's rows, so a few long sets leave the card idle."""
+    return x.dim() > 1 and x.shape[-2] > 4096 and x.numel() // x.shape[-2] * x.shape[-1] < 2048**2
+
+
 def _kernels(backend: str, x: Tensor) -> Any:
     require_kernel("covariance", backend, x)
     if backend == "native":
@@ -56,11 +61,12 @@ def covariance(x: Tensor, *, mask: Tensor | None = None, backend: Backend = "aut
     Args:
         x: [..., n, D].
         mask: bool [..., n], True for the rows that count. A set with none has covariance 0.
+        backend: "auto", "native" on the CPU, "triton" on a GPU, or "torch".
 
     Returns:
         [..., D, D]
     """
     chosen = choose_backend("covariance", backend, x)
-    if chosen == "torch":
+    if chosen == "torch" or (chosen == "triton" and backend == "auto" and _is_tall(x)):
         return _in_torch(x, mask)
     return CovarianceFunction.apply(x, mask, chosen)

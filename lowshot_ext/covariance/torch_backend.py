@@ -28,10 +28,10 @@ def centred(rows: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def covariance(rows: Side) -> Tensor:
-    """Subtracting a nearby mean is exact, so a second mean takes off what rounding left of the first."""
+    """A shared offset is taken off first, which is exact, so that the mean of what is left rounds finely."""
     x, valid = rows.data, None if rows.mask is None else rows.mask[..., None]
     if valid is None:
-        nearly = x - x.detach().mean(-2, keepdim=True)
+        nearly = x - x.detach()[:, :1]
         z, count = nearly - nearly.mean(-2, keepdim=True), x.shape[-2]
         return product(z.mT, z) / count
     counts = valid.sum(-2, keepdim=True).clamp(min=1)

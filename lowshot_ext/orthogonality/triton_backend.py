@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-_SMALL_TILES, _FLOAT64_TILES = Tiling(64, 32, 4, 4), Tiling(32, 16, 4, 2)
+_SMALL_TILES, _FLOAT64_TILES = Tiling(64, 64, 4, 3), Tiling(32, 16, 4, 2)
 _LARGE_TILES = Tiling(128, 32, 8, 3)
 _HOPPER_LARGE_TILES = Tiling(128, 64, 8, 3)  # These need more shared memory than other cards have.
 _LEAST_WORK_FOR_LARGE_TILES = 2e9
@@ -65,7 +65,7 @@ class _Network:
         self.choose_scales = RepeatedLaunch(triton_scales.choose_scales, self.count, warps=1)
         self.add_up = RepeatedLaunch(triton_scales.add_up, self.count, warps=4)
         self.to_planes = RepeatedLaunch(triton_basis.to_planes, len(plan.patches), warps=4)
-        self.from_planes = RepeatedLaunch(triton_basis.from_planes, len(plan.patches), warps=4)
+        self.from_planes = RepeatedLaunch(triton_basis.from_planes, len(plan.patches), warps=8)
         self.residuals = RepeatedLaunch(triton_products.residuals, self.sum_count, tiling.warps, tiling.stages)
         self.gradients = RepeatedLaunch(triton_products.gradients, len(plan.gradient_tasks), tiling.warps, tiling.stages)
         self.tile_sizes = (tiling.side, tiling.step)
@@ -164,7 +164,8 @@ def backward(weights: Sequence[Tensor], shapes: list[int], kept: Sequence[Tensor
     views, channels_last = _in_memory_order(weights)
     flat, by_plane, scales = kept
     gradient = flat_gradient(flat, shapes, channels_last, by_plane, scales, upstream)
-    if len({weight.dtype for weight in weights}) == 1:
+    if gradient.dtype != weights[0].dtype and len({weight.dtype for weight in weights}) == 1:
         gradient = as_dtype(gradient, weights[0].dtype)
-    parts = zip(split_flat(gradient, views), weights, channels_last, strict=True)
-    return [as_dtype(part.movedim(-1, 1) if last else part, weight.dtype) for part, weight, last in parts]
+    # Autograd converts each gradient that is not yet of its weight's type.
+    parts = zip(split_flat(gradient, views), channels_last, strict=True)
+    return [part.movedim(-1, 1) if last else part for part, last in parts]

@@ -142,6 +142,27 @@ def _copy_from_plane(gradient: tl.tensor, weights: tl.tensor, plane: tl.tensor, 
     _store_gradient(gradient, weights, source, in_weight, tl.load(plane + place, in_plane), factors)
 
 
+@triton.jit
+def _store_tap(
+    gradient: tl.tensor,
+    weights: tl.tensor,
+    source: tl.tensor,
+    offset_at: tl.tensor,
+    in_weight: tl.tensor,
+    values: tl.tensor,
+    factors: tl.tuple,
+) -> None:
+    offset = tl.load(offset_at)
+    _store_gradient(gradient, weights, source + offset, in_weight & (offset >= 0), values, factors)
+
+
+@triton.jit
+def _side_by_side(columns: tl.tuple) -> tl.tensor:
+    """[cells, 8] from the first eight columns. A join adds the fastest axis."""
+    pairs = [tl.join(columns[t], columns[t + 4]) for t in (0, 1, 2, 3)]
+    return tl.reshape(tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3])), (_CELLS, 8))
+
+
 @entry
 def from_planes(
     weights: tl.tensor,
@@ -177,6 +198,11 @@ def from_planes(
             for plane in tl.range(0, count, loop_unroll_factor=5):
                 value, column = tl.load(by_plane + plane * size + place, in_plane, 0), transform + plane
                 sums = [sums[t] + value * tl.load(column + (first + t) * stride) for t in (0, 1, 2, 3, 4, 5, 6, 7, 8)]
-            for t in tl.static_range(_BUNDLE):
-                offset = tl.load(own_offsets + first + t)
-                _store_gradient(gradient, weights, source + offset, in_weight & (offset >= 0), sums[t], factors)
+            if field(layer, CHANNEL_STRIDE) == 1:
+                for t in tl.static_range(8):
+                    _store_tap(gradient, weights, source, own_offsets + first + t, in_weight, sums[t], factors)
+            else:
+                # Here a cell's taps are neighbours in memory, so neighbouring threads should write them.
+                by_tap, values = own_offsets[:, None] + first + tl.arange(0, 8)[None, :], _side_by_side(sums)
+                _store_tap(gradient, weights, source[:, None], by_tap, in_weight[:, None], values, factors)
+            _store_tap(gradient, weights, source, own_offsets + first + 8, in_weight, sums[8], factors)

@@ -56,15 +56,14 @@ def realign(queries: Tensor, prototypes: Tensor, batch: tuple[int, ...]) -> tupl
     return _expanded(queries, batch, 2), prototypes if shared else _expanded(prototypes, batch, 2)
 
 
-def _need_nothing(queries: Tensor, prototypes: Tensor) -> list[int] | None:
-    """The queries' shape, in the usual case. It takes few steps, since for an episode checks outweigh arithmetic."""
+def _need_nothing(queries: Tensor, prototypes: Tensor) -> bool:
+    """The usual case in few steps, since for a small search the checks cost more than the arithmetic."""
     if not (isinstance(queries, Tensor) and isinstance(prototypes, Tensor) and queries.device == prototypes.device):
-        return None
+        return False
     if not (queries.dtype is prototypes.dtype is torch.float32 and queries.layout is prototypes.layout is torch.strided):
-        return None
+        return False
     ours, theirs = [*queries.shape], [*prototypes.shape]
-    fit = len(ours) == len(theirs) > 1 and 0 not in theirs and ours[:-2] == theirs[:-2] and ours[-1] == theirs[-1]
-    return ours if fit else None
+    return len(ours) == len(theirs) > 1 and 0 not in theirs and ours[:-2] == theirs[:-2] and ours[-1] == theirs[-1]
 
 
 def episodes(queries: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,10 +99,6 @@ def loss_options(
 
 
 def episodes_and_target(queries: Tensor, prototypes: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    shape = _need_nothing(queries, prototypes)
-    are_labels = shape and type(target) is Tensor and target.dtype is torch.int64 and target.layout is torch.strided
-    if shape and are_labels and [*target.shape] == shape[:-1] and target.device == queries.device:
-        return queries, prototypes, target
     batch = _check_pair(queries, prototypes)
     check.check_tensor("target", target, queries)
     soft = target.is_floating_point()

@@ -13,7 +13,7 @@ from torch import Tensor
 from lowshot_ext import _sizing
 from lowshot_ext._native import C, dense
 from lowshot_ext._precision import product_of_halves
-from lowshot_ext._torch_compat import stream_of
+from lowshot_ext._torch_compat import multiply_each, stream_of
 from lowshot_ext._validation import ceil_div, round_up
 from lowshot_ext.prototypes.problem import LOGITS, TOPK, Means, Problem, Shape
 
@@ -29,7 +29,7 @@ Chunk = tuple[int, int, int, int]  # the first episode and their count, then the
 class _Plan(NamedTuple):
     by_products: bool
     chunks: list[Chunk]
-    workspace_bytes: int
+    workspace_size: int  # in values of the problem's type, since allocating another type takes longer
 
 
 def _products_pay(shape: Shape) -> bool:
@@ -58,7 +58,7 @@ def _plan(shape: Shape, is_double: bool, gradients: bool, as_if_large: bool, det
     chunks = _chunks(shape, shape[3] if by_products else 0)
     measure = C.gpu_split_workspace if by_products else C.gpu_direct_workspace
     size = max(measure(is_double, shape, chunk, gradients) for chunk in (chunks[0], chunks[-1]))
-    return _Plan(by_products, chunks, size)
+    return _Plan(by_products, chunks, size // (8 if is_double else 4))
 
 
 def _multiply(a: Tensor, b: Tensor) -> Tensor:
@@ -151,7 +151,7 @@ def run(problem: Problem) -> None:
         return _many_neighbours(problem)
     deterministic = torch.are_deterministic_algorithms_enabled()
     by_products, chunks, size = _plan(problem.shape, is_double, backward, _sizing.override.as_if_large, deterministic)
-    workspace = queries.new_empty(size, dtype=torch.uint8)
+    workspace = queries.new_empty(size)
     if by_products:
         return _by_products(problem, chunks, workspace)
     for chunk in chunks:
@@ -160,8 +160,10 @@ def run(problem: Problem) -> None:
 
 def scale_in_place(gradients: Sequence[Tensor], upstream: Tensor) -> None:
     by_query, by_prototype, *by_scale = gradients
+    if not (by_query.is_contiguous() and by_prototype.is_contiguous()) or upstream.is_neg():
+        return multiply_each(gradients, upstream)
     arrays = (by_query, by_query.numel(), by_prototype, by_prototype.numel(), by_scale[0] if by_scale else None)
-    C.gpu_scale_gradients(upstream.dtype is torch.float64, dense(upstream), *arrays, stream_of(upstream))
+    C.gpu_scale_gradients(upstream.dtype is torch.float64, upstream, *arrays, stream_of(upstream))
 
 
 def means(problem: Means) -> list[Tensor]:
@@ -172,7 +174,7 @@ def means(problem: Means) -> list[Tensor]:
     if is_large and episodes and not torch.are_deterministic_algorithms_enabled():
         size = episodes * (classes + 1) * (dimensions + 1)
         # More copies shorten the queues of atomic adds, but must all be cleared and read.
-        copies = max(1, min(rows // (256 * classes), (1 << 20) // size, 128))
+        copies = max(1, min(rows // (1024 * classes), (1 << 20) // size, 16))
         scratch = out.new_empty(copies * size, dtype=torch.float64)
     C.gpu_means(out.dtype is torch.float64, problem, shares, scratch, copies, stream_of(out))
     return [shares]

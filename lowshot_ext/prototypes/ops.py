@@ -6,7 +6,7 @@ from torch import Tensor
 from lowshot_ext._backends import Backend, choose_backend
 from lowshot_ext._derivatives import is_differentiated
 from lowshot_ext._kernel import distinct
-from lowshot_ext.prototypes import episodes, functions, native, torch_backend
+from lowshot_ext.prototypes import episodes, functions, native, shortcut, torch_backend
 from lowshot_ext.prototypes.episodes import Scale
 
 
@@ -28,6 +28,18 @@ def class_prototypes(x: Tensor, labels: Tensor, num_classes: int, *, backend: Ba
     return functions.ClassPrototypesFunction.apply(x, labels, num_classes, chosen)
 
 
+def _scores(op: str, queries: Tensor, prototypes: Tensor, scale: Scale, backend: Backend) -> Tensor:
+    normalise, will_backward = op == "prototype_log_softmax", torch.is_grad_enabled()
+    shape = will_backward and shortcut.ready_shape(op, backend, queries, prototypes, scale)
+    if shape and (queries.requires_grad or prototypes.requires_grad):
+        return shortcut.scores(queries, prototypes, scale, shape, normalise)
+    chosen = choose_backend(op, backend, queries, prototypes)
+    if chosen == "torch":
+        return torch_backend.scores(*episodes.episodes(queries, prototypes), scale, normalise)
+    function = functions.PrototypeLogSoftmaxFunction if normalise else functions.PrototypeLogitsFunction
+    return function.apply(queries, distinct(prototypes, queries), scale, chosen, will_backward)
+
+
 def prototype_logits(queries: Tensor, prototypes: Tensor, scale: Scale = 1.0, *, backend: Backend = "auto") -> Tensor:
     """`-scale` times the squared distance from each query to each prototype.
 
@@ -40,12 +52,7 @@ def prototype_logits(queries: Tensor, prototypes: Tensor, scale: Scale = 1.0, *,
     Returns:
         [..., Q, C]
     """
-    chosen = choose_backend("prototype_logits", backend, queries, prototypes)
-    if chosen == "torch":
-        return torch_backend.scores(*episodes.episodes(queries, prototypes), scale, normalise=False)
-    return functions.PrototypeLogitsFunction.apply(
-        queries, distinct(prototypes, queries), scale, chosen, torch.is_grad_enabled()
-    )
+    return _scores("prototype_logits", queries, prototypes, scale, backend)
 
 
 def prototype_log_softmax(
@@ -62,12 +69,7 @@ def prototype_log_softmax(
     Returns:
         [..., Q, C]
     """
-    chosen = choose_backend("prototype_log_softmax", backend, queries, prototypes)
-    if chosen == "torch":
-        return torch_backend.scores(*episodes.episodes(queries, prototypes), scale, normalise=True)
-    return functions.PrototypeLogSoftmaxFunction.apply(
-        queries, distinct(prototypes, queries), scale, chosen, torch.is_grad_enabled()
-    )
+    return _scores("prototype_log_softmax", queries, prototypes, scale, backend)
 
 
 def prototype_cross_entropy(
@@ -100,6 +102,11 @@ def prototype_cross_entropy(
     Returns:
         A scalar, or [..., Q] for "none".
     """
+    is_usual = weight is None and type(ignore_index) is int and label_smoothing == 0 and reduction in ("mean", "sum")
+    if is_usual and target is not None and torch.is_grad_enabled():
+        shape = shortcut.ready_shape("prototype_cross_entropy", backend, queries, prototypes, scale, target)
+        if shape and (queries.requires_grad or prototypes.requires_grad):
+            return shortcut.loss(queries, prototypes, target, scale, shape, (ignore_index, 0.0, reduction))
     chosen = choose_backend("prototype_cross_entropy", backend, queries, prototypes)
     if chosen == "torch":
         queries, prototypes, target = episodes.episodes_and_target(queries, prototypes, target)

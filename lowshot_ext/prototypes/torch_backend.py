@@ -43,43 +43,51 @@ def distances_to(queries: Tensor, prototypes: Tensor, chosen: Tensor) -> Tensor:
     return (queries[..., None, :] - neighbours).square().sum(-1)
 
 
-def _centre(prototypes: Tensor) -> Tensor:
-    """The median of up to nine prototypes, which an outlier cannot move."""
-    spaced = torch.arange(1, 18, 2, device=prototypes.device) * prototypes.shape[-2] // 18
-    sample = prototypes.detach().index_select(-2, spaced).nan_to_num(0, 0, 0)
-    first, second, third = sample.chunk(3, -2)
-    for _ in range(2):  # This takes the median of three medians of three.
-        middle = first.minimum(second).maximum(first.maximum(second).minimum(third))
-        first, second, third = middle[..., :1, :], middle[..., 1:2, :], middle[..., 2:, :]
-    return middle
+def _moved(queries: Tensor, prototypes: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Both about the median of three prototypes, which one outlier cannot move."""
+    fixed = prototypes.detach()
+    first, middle, last = fixed[..., 0, :], fixed[..., fixed.shape[-2] // 2, :], fixed[..., -1, :]
+    median = middle.clamp(first.minimum(last), first.maximum(last))
+    centre = median.nan_to_num(0, 0, 0).to(dtype)[..., None, :]
+    return queries - centre, prototypes - centre
 
 
-def _expanded(queries: Tensor, prototypes: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """|q|^2 + |p|^2 - 2 q.p about the prototypes' centre, and those two squared lengths."""
-    centre = _centre(prototypes).to(dtype)
-    queries, prototypes = queries - centre, prototypes - centre
-    query_norms, prototype_norms = (queries * queries).sum(-1, keepdim=True), prototypes.square().sum(-1)[..., None, :]
-    distances = product(queries, -2 * prototypes.mT).add_(query_norms).add_(prototype_norms)
-    return distances, query_norms.detach(), prototype_norms.detach()
+def _expanded(queries: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
+    """2 q.p - |p|^2, which is the closeness but for a constant in each row, and |p|^2."""
+    norms = prototypes.square().sum(-1)[..., None, :]
+    return product(queries, 2 * prototypes.mT).sub_(norms), norms.detach()
 
 
-def _with_close_pairs_redone(queries: Tensor, prototypes: Tensor) -> Tensor | None:
-    """Distances by one product in the inputs' type, or None if too many of its pairs cancel."""
-    distances, query_norms, prototype_norms = _expanded(queries, prototypes, queries.dtype)
-    slack = distances.detach().sub(prototype_norms, alpha=_CLOSE_SHARE)
-    limit = query_norms * _CLOSE_SHARE
-    # Under vmap, every member of the batch gets as many pairs redone as the one that needs most.
-    if without_transforms(slack.amin(-1, keepdim=True) >= limit).all():
-        return distances
-    most = int(without_transforms((slack < limit).sum(-1)).max())
+def _by_one_product(queries: Tensor, prototypes: Tensor, may_shift: bool) -> Tensor | None:
+    """The closeness in the inputs' type, with the pairs that cancel redone; or None if there are too many of those.
+
+    Under vmap, every member of the batch gets as many pairs redone as the one that needs most.
+    """
+    moved, moved_prototypes = _moved(queries, prototypes, queries.dtype)
+    shifted, prototype_norms = _expanded(moved, moved_prototypes)
+    # A pair cancels where `shifted + _CLOSE_SHARE * |p|^2` passes this limit.
+    limit = torch.linalg.vector_norm(moved.detach(), dim=-1, keepdim=True).square() * (1 - _CLOSE_SHARE)
+    bound = shifted.detach().amax(-1, keepdim=True).add(prototype_norms.amax(-1, keepdim=True), alpha=_CLOSE_SHARE)
+    most = 0
+    if not without_transforms(bound <= limit).all():
+        nearness = shifted.detach().add(prototype_norms, alpha=_CLOSE_SHARE)
+        most = int(without_transforms((nearness > limit).sum(-1)).max())
     if most > _MOST_REDONE:
         return None
-    close = slack.topk(most, largest=False).indices
-    return distances.scatter(-1, close, distances_to(queries, prototypes, close))
+    if most == 0 and may_shift:
+        return shifted
+    closeness = shifted.sub_(moved.square().sum(-1, keepdim=True))
+    if most == 0:
+        return closeness
+    close = nearness.masked_fill(nearness.isnan(), -torch.inf).topk(most).indices
+    return closeness.scatter(-1, close, -distances_to(queries, prototypes, close))
 
 
-def _distances(queries: Tensor, prototypes: Tensor) -> Tensor:
-    """[..., Q, C], in the inputs' type or in float64."""
+def _closeness(queries: Tensor, prototypes: Tensor, may_shift: bool = False) -> Tensor:
+    """Minus the squared distances [..., Q, C], in the inputs' type or in float64.
+
+    With `may_shift`, each row may be off by a constant, which a softmax ignores.
+    """
     differences = queries.numel() * prototypes.shape[-2]
     if torch.compiler.is_compiling():
         # The compiler fuses differences and never stores them. A test of sizes would tie its graph to one range.
@@ -87,43 +95,49 @@ def _distances(queries: Tensor, prototypes: Tensor) -> Tensor:
     else:
         is_small = differences <= (_MOST_DIFFERENCES_ON_CPU if queries.is_cpu else _MOST_DIFFERENCES_ELSEWHERE)
     if is_small:
-        return _by_differences(queries, prototypes)
-    if can_read(queries) and (distances := _with_close_pairs_redone(queries, prototypes)) is not None:
-        return distances
+        return -_by_differences(queries, prototypes)
+    if can_read(queries) and (closeness := _by_one_product(queries, prototypes, may_shift)) is not None:
+        return closeness
     # Close pairs are many, or cannot be looked for. Float64 has digits to spare for them.
-    distances = _expanded(queries, prototypes, torch.float64)[0]
-    # This lifts rounding below zero without cutting the derivatives there.
-    return distances - distances.detach().clamp(max=0)
+    queries, prototypes = _moved(queries, prototypes, torch.float64)
+    closeness = _expanded(queries, prototypes)[0] - queries.square().sum(-1, keepdim=True)
+    # This takes off rounding above zero without cutting the derivatives there.
+    return closeness - closeness.detach().clamp(min=0)
 
 
-def _logits(queries: Tensor, prototypes: Tensor, scale: Scale) -> Tensor:
+def _logits(queries: Tensor, prototypes: Tensor, scale: Scale, may_shift: bool) -> Tensor:
     tensor, number = split_scale(scale, queries)
-    return _distances(queries, prototypes) * -(number if tensor is None else tensor)
+    closeness = _closeness(queries, prototypes, may_shift)
+    if tensor is not None:
+        return closeness * tensor
+    return closeness if number == 1 else closeness * number
 
 
 def scores(queries: Tensor, prototypes: Tensor, scale: Scale, normalise: bool) -> Tensor:
-    logits = _logits(queries, prototypes, scale)
+    logits = _logits(queries, prototypes, scale, may_shift=normalise)
     # log_softmax keeps its result for backward. A copy can be changed in place, as the kernels' result can.
     return logits.log_softmax(-1).to(queries.dtype, copy=True) if normalise else logits.to(queries.dtype)
 
 
 def loss(queries: Tensor, prototypes: Tensor, target: Tensor, scale: Scale, options: LossOptions) -> Tensor:
-    logits = _logits(queries, prototypes, scale)
+    logits = _logits(queries, prototypes, scale, may_shift=True)
     weight, ignored, smoothing, reduction = options
-    classes = logits.shape[-1]
+    classes, valid = logits.shape[-1], None
     if target.is_floating_point():
         flat_target, ignored = target.to(logits.dtype).flatten(0, -2), -100  # torch refuses any other with these.
     elif check_range("target", target, classes, ignored):
         flat_target = target.flatten()
     else:
-        # A label that could not be checked, and is out of range, makes its row NaN.
         safe = target.where(target == ignored, target.clamp(0, classes - 1))
-        logits, flat_target = logits + torch.where(safe == target, 0.0, torch.nan)[..., None], safe.flatten()
+        flat_target, valid = safe.flatten(), safe == target
     weight = None if weight is None else weight.to(logits.dtype)
     value = F.cross_entropy(
         logits.flatten(0, -2), flat_target, weight, ignore_index=ignored, reduction=reduction, label_smoothing=smoothing
     )
-    return (value.view(queries.shape[:-1]) if reduction == "none" else value).to(queries.dtype)
+    value = value.view(queries.shape[:-1]) if reduction == "none" else value
+    if valid is not None:  # A label that could not be checked, and is out of range, makes its loss NaN.
+        value = value * torch.where(valid if reduction == "none" else valid.all(), 1.0, torch.nan)
+    return value.to(queries.dtype)
 
 
 def topk(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -131,6 +145,6 @@ def topk(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor]:
     # A loop would tie a compiled or traced graph to one shape.
     if can_read(queries):
         chunks = queries.split(1 + _TOPK_CELLS // max(1, math.prod(queries.shape[:-2]) * prototypes.shape[-2]), -2)
-    found = [_distances(chunk, prototypes).topk(k, largest=False) for chunk in chunks]
+    found = [_closeness(chunk, prototypes).neg().topk(k, largest=False) for chunk in chunks]
     distances, nearest = found[0] if len(found) == 1 else (torch.cat(parts, -2) for parts in zip(*found, strict=True))
     return distances.to(queries.dtype), nearest

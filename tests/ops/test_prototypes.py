@@ -280,6 +280,16 @@ def test_class_prototypes(ops, dtype, batches, rows, classes, dimensions, seed):
     )
 
 
+@pytest.mark.parametrize(("rows", "classes", "dimensions"), [(2100, 70, 33), (5000, 2, 130), (1500, 30, 3)])
+def test_class_prototypes_of_many_rows(ops, rows, classes, dimensions):
+    labels = torch.randint(classes, (2, rows))
+    assert_matches(
+        lambda x: ops.class_prototypes(x, labels, classes),
+        lambda x: oracles.class_prototypes(x, labels, classes),
+        torch.randn(2, rows, dimensions),
+    )
+
+
 def test_class_prototypes_of_labels_with_any_strides(ops):
     x, labels = torch.randn(2, 3, 5, 4), torch.randint(4, (2, 3, 10))
     for view in (labels[0, 0, 5:], labels[0, 0, ::2], labels[:, :1, :5], labels[0, :, :5], labels[0, 0, :1].expand(5)):

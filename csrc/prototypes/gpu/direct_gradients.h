@@ -11,18 +11,19 @@ namespace lowshot::cuda {
 // very many, several blocks do, and each writes a part that `AddParts` then sums.
 template <class T>
 struct DirectGradient {
-  static constexpr int kRows = 8, kColumns = 2;  // in each thread
-  static constexpr Index kSharedBytes = kBlockThreads * kRows * kColumns * sizeof(T);
-  static constexpr Index kBusyBlocks = 512;
-  static constexpr Index kMostUnshared = 48;    // others for a warp that works alone
+  static constexpr int kRows = 32 / sizeof(T);  // Each thread has a quad of dimensions in this many own rows.
+  static constexpr Index kSharedBytes = kBlockThreads * kRows * sizeof(Quad<T>);
+  static constexpr Index kBusyBlocks = 256;
+  static constexpr Index kShortSum = 16;         // So few others for each lane are never worth sharing out.
   static constexpr Index kMostInOnePart = 2048;  // Up to here a further launch would cost more than it saves.
-  static constexpr Index kLongestPart = 16384;   // Longer float32 sums would lose digits.
+  static constexpr Index kLongestSum = 2048;     // A longer float32 sum in one lane would lose digits.
 
   Index episodes, owns, others, dimensions;
   Index own_stride, other_stride;  // in the weights
-  int lanes = lanes_for(ceil_div(dimensions, kColumns));  // along the dimensions; the warp's other lanes take other rows
-  int warps = others * lanes > kMostUnshared * kWarp ? kBlockWarps : 1;  // for one task
-  Index row_tiles = ceil_div(owns, kRows), column_tiles = ceil_div(dimensions, lanes * kColumns);
+  int lanes = lanes_for(ceil_div(dimensions, kQuad));  // along the dimensions; the warp's other lanes take other rows
+  Index row_tiles = ceil_div(owns, kRows), column_tiles = ceil_div(dimensions, lanes * kQuad);
+  Index tiles = episodes * row_tiles * column_tiles;
+  int warps = warp_count();  // for one task
   Index parts = part_count();
 
   const T *own = nullptr, *other = nullptr, *weights = nullptr;
@@ -30,78 +31,102 @@ struct DirectGradient {
   T* out = nullptr;  // [parts, episodes, owns, D]
   bool accumulate = false;
 
-  LOWSHOT_ANYWHERE Index tiles() const { return episodes * row_tiles * column_tiles; }
   Index size() const { return episodes * owns * dimensions; }
-  Index blocks() const { return ceil_div(parts * tiles() * warps, kBlockWarps); }
+  Index blocks() const { return ceil_div(parts * tiles * warps, kBlockWarps); }
+
+  int warp_count() const {
+    const Index length = others * lanes / kWarp;
+    const bool fills_the_card = tiles >= kBusyBlocks * kBlockWarps / 2;
+    return length <= kShortSum || (fills_the_card && length <= kMostInOnePart / kBlockWarps * 2) ? 1 : kBlockWarps;
+  }
 
   Index part_count() const {
-    if (others <= kMostInOnePart) return 1;
-    const Index to_fill_the_card = lesser(ceil_div(others, kMostInOnePart / 4), ceil_div(kBusyBlocks, tiles()));
-    return greater(to_fill_the_card, ceil_div(others, kLongestPart));
+    if (others <= kMostInOnePart || warps == 1) return 1;
+    const Index to_fill_the_card = lesser(ceil_div(others, kMostInOnePart / 4), ceil_div(2 * kBusyBlocks, tiles));
+    return greater(to_fill_the_card, ceil_div(others, kLongestSum * kBlockWarps));
   }
 
   LOWSHOT_KERNEL void operator()(Index block) const {
     const Index task = warps == 1 ? block * kBlockWarps + warp_rank() : block;
-    if (task >= parts * tiles()) return;
-    const Index tile = task / column_tiles, episode = tile / row_tiles % episodes, part = tile / row_tiles / episodes;
-    const Index first_own = tile % row_tiles * kRows;
-    const int rows = int(lesser<Index>(kRows, owns - first_own));
-    const int first_column = int(task % column_tiles) * lanes * kColumns + lane_rank() % lanes;
+    if (task >= parts * tiles) return;
+    const Index tile = task / column_tiles, matrix = tile / row_tiles;
+    const Index part = parts == 1 ? 0 : matrix / episodes, episode = matrix - part * episodes;
+    const Index first_own = (tile - matrix * row_tiles) * kRows;
+    const int rows = int(lesser<Index>(kRows, owns - first_own)), width = int(dimensions);
+    const int column = (int(task - tile * column_tiles) * lanes + Group{lanes}.rank()) * kQuad;
+    const T share = share_of<T>(denominator);
 
-    T sums[kRows][kColumns] = {};
-    add_others(sums, episode, part, first_own, rows, first_column);
+    Quad<T> sums[kRows] = {};
+    add_others(sums, episode, part, first_own, rows, column);
+    LOWSHOT_ROLLED
     for (int distance = lanes; distance < kWarp; distance *= 2)
       each_cell([&](int i, int k) { sums[i][k] += shuffle_xor(sums[i][k], distance); });
-    if (warps > 1 && !gather_in_first_warp(sums)) return;
 
-    const T share = share_of<T>(denominator);
-    T* corner = out + ((part * episodes + episode) * owns + first_own) * dimensions + first_column;
-    each_cell([&](int i, int k) {
-      if (i >= rows || lane_rank() >= lanes || first_column + k * lanes >= dimensions) return;
-      T& to = corner[i * dimensions + k * lanes];
-      to = share * sums[i][k] + (accumulate ? to : 0);
-    });
+    auto write = [&](int i, Quad<T> sum) {
+      if (i >= rows || lane_rank() >= lanes) return;
+      T* row = out + (matrix * owns + first_own + i) * dimensions;
+      const Quad<T> before = accumulate ? load_quad(row, column, width) : Quad<T>{};
+      store_quad(row, column, width, make_quad([&](int k) { return share * sum[k] + before[k]; }));
+    };
+    if (warps == 1) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) write(i, sums[i]);
+    } else {
+      const Quad<T> total = total_of_own_row(sums);
+      write(warp_rank(), total);
+    }
   }
 
   template <class Body>
   LOWSHOT_KERNEL static void each_cell(Body body) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
-      for (int k = 0; k < kColumns; ++k) body(i, k);
+      for (int k = 0; k < kQuad; ++k) body(i, k);
   }
 
-  // Rows and columns past the edge repeat the last one.
-  LOWSHOT_KERNEL void add_others(T (&sums)[kRows][kColumns], Index episode, Index part, Index first_own, int rows, int first_column) const {
-    int columns[kColumns], weight_offsets[kRows];
-    for (int k = 0; k < kColumns; ++k) columns[k] = lesser(first_column + k * lanes, int(dimensions) - 1);
-    for (int i = 0; i < kRows; ++i) weight_offsets[i] = lesser(i, rows - 1) * int(own_stride);
-    T mine[kRows][kColumns];
-    each_cell([&](int i, int k) { mine[i][k] = read_only(own + (episode * owns + first_own + lesser(i, rows - 1)) * dimensions + columns[k]); });
+  // Own rows past the edge repeat the last one. Each turn loads for the next before it adds, which hides the wait.
+  LOWSHOT_KERNEL void add_others(Quad<T> (&sums)[kRows], Index episode, Index part, Index first_own, int rows, int column) const {
+    const int width = int(dimensions), step = warps * kWarp >> lowest_bit(lanes);
+    Quad<T> mine[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) mine[i] = load_quad(own + (episode * owns + first_own + lesser(i, rows - 1)) * dimensions, column, width);
 
-    const int step = warps * kWarp / lanes;
-    const Index first = others * part / parts + (warps == 1 ? lane_rank() : thread_rank()) / lanes;
+    const Index begin = parts == 1 ? 0 : others * part / parts, end = parts == 1 ? others : others * (part + 1) / parts;
+    const Index first = begin + (Group{lanes}.place_in_block() & (step - 1));
     const T* their_row = other + (episode * others + first) * dimensions;
     const T* their_weights = weights + episode * owns * others + first_own * own_stride + first * other_stride;
-#pragma unroll 2
-    for (int left = int(others * (part + 1) / parts - first); left > 0; left -= step) {
-      T theirs[kColumns], weight[kRows];
-      for (int k = 0; k < kColumns; ++k) theirs[k] = read_only(their_row + columns[k]);
-      for (int i = 0; i < kRows; ++i) weight[i] = read_only(their_weights + weight_offsets[i]);
-      each_cell([&](int i, int k) { sums[i][k] += weight[i] * (mine[i][k] - theirs[k]); });
+    struct Other {
+      Quad<T> position;
+      T weights[kRows];
+    };
+    auto load_next = [&] {
+      Other loaded{load_quad(their_row, column, width), {}};
+      for (int i = 0; i < kRows; ++i) loaded.weights[i] = read_only(their_weights + lesser(i, rows - 1) * int(own_stride));
       their_row += step * dimensions, their_weights += step * other_stride;
+      return loaded;
+    };
+    int left = int(end - first);
+    Other next = left > 0 ? load_next() : Other{};
+    LOWSHOT_ROLLED
+    for (; left > 0; left -= step) {
+      const Other current = next;
+      if (left > step) next = load_next();
+      each_cell([&](int i, int k) { sums[i][k] += current.weights[i] * (mine[i][k] - current.position[k]); });
     }
   }
 
-  // Returns whether this is the first warp, whose sums become the block's.
-  LOWSHOT_KERNEL static bool gather_in_first_warp(T (&sums)[kRows][kColumns]) {
-    T* posted = reinterpret_cast<T*>(shared_memory()) + thread_rank();
-    each_cell([&](int i, int k) { posted[(i * kColumns + k) * kBlockThreads] = sums[i][k]; });
+  // Warp i gets the block's total of own row i.
+  LOWSHOT_KERNEL static Quad<T> total_of_own_row(Quad<T> (&sums)[kRows]) {
+    Quad<T>* posted = reinterpret_cast<Quad<T>*>(shared_memory());
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) posted[i * kBlockThreads + thread_rank()] = sums[i];
     sync_block();
-    if (warp_rank() > 0) return false;
-    LOWSHOT_ROLLED
-    for (int warp = 1; warp < kBlockWarps; ++warp)
-      each_cell([&](int i, int k) { sums[i][k] += posted[(i * kColumns + k) * kBlockThreads + warp * kWarp]; });
-    return true;
+    Quad<T> total{};
+    for (int warp = 0; warp < kBlockWarps && warp_rank() < kRows; ++warp) {
+      const Quad<T> theirs = posted[warp_rank() * kBlockThreads + warp * kWarp + lane_rank()];
+      for (int k = 0; k < kQuad; ++k) total[k] += theirs[k];
+    }
+    return total;
   }
 };
 

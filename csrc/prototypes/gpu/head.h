@@ -35,14 +35,24 @@ class RowHead {
 
     if (is_loss && targets.labels && !targets.reweighted()) {
       const int label = targets.is_stray(row, classes) || targets.is_ignored(row) ? -1 : int(targets.labels[row]);
-      return weigh([=](int first) { return make_quad([&](int i) { return T(first + i == label); }); }, use_weights);
+      const bool owns_label = label >= 0 && (label / kQuad & (group.lanes - 1)) == group.rank();
+      const T excess = group.sum(owns_label ? distances[label] - best : 0);
+      return weigh([=](int first) { return make_quad([&](int i) { return T(first + i == label); }); }, label >= 0, excess, use_weights);
     }
     const bool is_ignored = is_loss && targets.is_ignored(row);
     auto target = [&](int first) {
       if (!is_loss) return load_quad(problem.upstream + row * classes, first, classes);
       return make_quad([&](int i) { return is_ignored || first + i >= classes ? T(0) : targets.at(row, first + i, classes); });
     };
-    weigh(target, use_weights);
+    T mass = 0, excess = 0;
+    if (problem.head != Head::logits) {
+      group.each_quad(classes, [&](int first) {
+        const Quad<T> shares = target(first), own = load_quad(distances, first, classes);
+        for (int i = 0; i < kQuad; ++i) mass += shares[i], excess += shares[i] == 0 ? 0 : shares[i] * (own[i] - best);
+      });
+      mass = group.sum(mass), excess = group.sum(excess);
+    }
+    weigh(target, mass, excess, use_weights);
   }
 
  private:
@@ -59,19 +69,23 @@ class RowHead {
   template <class Body>
   LOWSHOT_KERNEL void each_class(Body body) const {
     group.each_quad(classes, [&](int first) {
-      const Quad<T> own = load_quad(distances, first, classes);
-      for (int i = 0; i < kQuad; ++i)
-        if (first + i < classes) body(first + i, own[i]);
+      if (is_whole_quad(distances, first, classes)) {
+        const Quad<T> own = quad_at(distances + first);
+        for (int i = 0; i < kQuad; ++i) body(first + i, own[i]);
+      } else {
+        LOWSHOT_ROLLED
+        for (int c = first; c < lesser(first + kQuad, classes); ++c) body(c, distances[c]);
+      }
     });
   }
 
   // Logits are taken relative to the best distance before they are scaled, which rounds least.
-  LOWSHOT_KERNEL T term(T distance) const { return exp2((best - distance) * (scale * T(1.4426950408889634))); }
+  LOWSHOT_KERNEL T term(T distance) const { return power_of_two((best - distance) * (scale * T(1.4426950408889634))); }
 
   LOWSHOT_KERNEL void find_softmax() {
     const T sign = scale < 0 ? -1 : 1;
     T least = INFINITY, sum = 0;
-    each_class([&](int, T distance) { least = lesser(least, sign * distance); });
+    each_class([&](int, T distance) { least = fmin(least, sign * distance); });
     best = sign * group.least(least);
     each_class([&](int, T distance) { sum += term(distance); });
     total = group.sum(sum);
@@ -87,17 +101,10 @@ class RowHead {
   }
 
   // For the loss -sum_c target[c] score[c]. The scores' backward is minus that, with the upstream gradient as the target.
+  // `mass` is the targets' sum, and `excess` is their product with the distances beyond the best.
   template <class Target, class UseWeights>
-  LOWSHOT_KERNEL void weigh(Target target, UseWeights use_weights) const {
+  LOWSHOT_KERNEL void weigh(Target target, T mass, T excess, UseWeights use_weights) const {
     const bool is_loss = problem.head == Head::cross_entropy, normalised = problem.head != Head::logits;
-    T mass = 0, excess = 0;
-    if (normalised) {
-      group.each_quad(classes, [&](int first) {
-        const Quad<T> shares = target(first), own = load_quad(distances, first, classes);
-        for (int i = 0; i < kQuad; ++i) mass += shares[i], excess += shares[i] == 0 ? 0 : shares[i] * (own[i] - best);
-      });
-      mass = group.sum(mass), excess = group.sum(excess);
-    }
     if (is_loss && classes > 0 && problem.targets.is_stray(row, classes)) mass = NAN;
     if (is_loss && is_writer && problem.out) problem.out[row] = problem.targets.is_ignored(row) ? 0 : scale * excess + mass * log(total);
     if (!problem.query_gradient) return;

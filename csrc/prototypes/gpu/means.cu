@@ -14,40 +14,6 @@ LOWSHOT_KERNEL const Index* labels_of(const Means<T>& problem, Index episode) {
 
 LOWSHOT_KERNEL double share_for(double count, bool any_stray) { return any_stray ? NAN : 1 / greater(count, 1.0); }
 
-// For few rows. A warp takes some columns of one class, and looks through the labels for its rows.
-template <class T>
-struct MeansByScan {
-  static constexpr int kColumns = 4;  // in each lane
-  Means<T> problem;
-  T* shares;
-  Index tiles = ceil_div(problem.dimensions, kColumns * kWarp);
-
-  Index blocks() const { return ceil_div(problem.episodes * problem.classes * tiles, kBlockWarps); }
-  LOWSHOT_KERNEL void operator()(Index block) const {
-    const Index task = block * kBlockWarps + warp_rank(), mean = task / tiles;
-    const Index episode = mean / problem.classes, own_class = mean % problem.classes, dimensions = problem.dimensions;
-    if (episode >= problem.episodes) return;
-    const Index first_column = task % tiles * kColumns * kWarp + lane_rank();
-    const Index* labels = labels_of(problem, episode);
-    double sums[kColumns] = {};
-    Index count = 0;
-    bool saw_stray = false;
-    for (Index first = 0; first < problem.rows; first += kWarp) {
-      const bool inside = first + lane_rank() < problem.rows;
-      const Index label = inside ? read_only(labels + first + lane_rank()) : 0;
-      saw_stray |= label < 0 || label >= problem.classes;
-      for (unsigned members = ballot(inside && label == own_class); members; members &= members - 1, ++count) {
-        const T* row = problem.in + (episode * problem.rows + first + lowest_bit(members)) * dimensions;
-        for (int k = 0; k < kColumns; ++k) sums[k] += read_only(row + lesser(first_column + k * kWarp, dimensions - 1));
-      }
-    }
-    const double share = share_for(double(count), ballot(saw_stray));
-    if (first_column == 0) shares[mean] = T(share);
-    for (int k = 0; k < kColumns; ++k)
-      if (first_column + k * kWarp < dimensions) problem.out[mean * dimensions + first_column + k * kWarp] = T(sums[k] * share);
-  }
-};
-
 // [copies, episodes, classes + 1, D + 1]. The last column counts rows, and the last class takes the stray ones.
 // Copies spread the atomic adds of large classes, which would otherwise wait for each other.
 struct ClassSums {
@@ -66,6 +32,89 @@ struct ClassSums {
   }
 };
 
+// For few rows or few classes. A warp takes some columns of one class. It lists that class's rows among
+// a run of labels, and then adds them up. With `sums`, each run has a warp of its own, which adds to those.
+template <class T>
+struct MeansByScan {
+  static constexpr int kLongestRun = 1024, kAtOnce = 4;
+  static constexpr Index kSharedBytes = kBlockWarps * kLongestRun * sizeof(short);
+  Means<T> problem;
+  T* shares;
+  ClassSums sums;
+  Group columns{lanes_for(ceil_div(problem.dimensions, kQuad))};  // The warp's other lanes take other rows.
+  Index tiles = ceil_div(problem.dimensions, kQuad * columns.lanes);
+  Index run = sums.data ? lesser<Index>(kLongestRun, problem.classes * kWarp * kWarp / columns.lanes) : problem.rows;
+  Index runs = sums.data ? ceil_div(problem.rows, run) : 1;
+
+  Index blocks() const { return ceil_div(problem.episodes * runs * problem.classes * tiles, kBlockWarps); }
+  LOWSHOT_KERNEL void operator()(Index block) const {
+    const Index task = block * kBlockWarps + warp_rank(), own_class = task / tiles % problem.classes;
+    const Index episode = task / (tiles * problem.classes * runs), own_run = task / (tiles * problem.classes) % runs;
+    if (episode >= problem.episodes) return;
+    const int width = int(problem.dimensions), column = (int(task % tiles) * columns.lanes + columns.rank()) * kQuad;
+    short* members = reinterpret_cast<short*>(shared_memory()) + warp_rank() * kLongestRun;
+    Quad<double> total{};
+    double count = 0;
+    bool saw_stray = false;
+    for (Index first = own_run * run, end = lesser(problem.rows, first + run); first < end; first += kLongestRun) {
+      const int size = int(lesser<Index>(kLongestRun, end - first));
+      const int found = list_members(labels_of(problem, episode) + first, size, own_class, members, saw_stray);
+      add_members(problem.in + (episode * problem.rows + first) * width, members, found, column, total);
+      count += found;
+    }
+    for (int distance = columns.lanes; distance < kWarp; distance *= 2)
+      for (int k = 0; k < kQuad; ++k) total[k] += shuffle_xor(total[k], distance);
+    saw_stray = ballot(saw_stray);
+    if (lane_rank() >= columns.lanes) return;
+
+    if (sums.data) {
+      double* to = sums.row(own_run % sums.copies, episode, own_class);
+      for (int k = 0; k < kQuad; ++k)
+        if (column + k < width) atomic_add(to + column + k, total[k]);
+      if (column == 0) atomic_add(to + width, count);
+      if (column == 0 && saw_stray) atomic_add(sums.row(0, episode, problem.classes) + width, 1.0);
+      return;
+    }
+    const Index mean = episode * problem.classes + own_class;
+    const double share = share_for(count, saw_stray);
+    if (column == 0) shares[mean] = T(share);
+    store_quad(problem.out + mean * width, column, width, make_quad([&](int k) { return T(total[k] * share); }));
+  }
+
+  // Returns how many there are.
+  LOWSHOT_KERNEL int list_members(const Index* labels, int size, Index own_class, short* members, bool& saw_stray) const {
+    int found = 0;
+    sync_warp();
+    LOWSHOT_ROLLED
+    for (int first = lane_rank(); first - lane_rank() < size; first += kAtOnce * kWarp) {
+      Index loaded[kAtOnce];
+      for (int n = 0; n < kAtOnce; ++n) loaded[n] = first + n * kWarp < size ? read_only(labels + first + n * kWarp) : 0;
+      for (int n = 0; n < kAtOnce; ++n) {
+        saw_stray |= loaded[n] < 0 || loaded[n] >= problem.classes;
+        const bool is_member = loaded[n] == own_class && first + n * kWarp < size;
+        const unsigned votes = ballot(is_member);
+        if (is_member) members[found + bit_count(votes & ((1u << lane_rank()) - 1))] = short(first + n * kWarp);
+        found += bit_count(votes);
+      }
+    }
+    sync_warp();
+    return found;
+  }
+
+  LOWSHOT_KERNEL void add_members(const T* rows, const short* members, int count, int column, Quad<double>& total) const {
+    const int width = int(problem.dimensions), step = kWarp / columns.lanes;
+    LOWSHOT_ROLLED
+    for (int first = lane_rank() / columns.lanes; first < count; first += kAtOnce * step) {
+      Quad<T> loaded[kAtOnce] = {};
+      for (int n = 0; n < kAtOnce; ++n)
+        if (first + n * step < count) loaded[n] = load_quad(rows + Index(members[first + n * step]) * width, column, width);
+      for (int n = 0; n < kAtOnce; ++n)
+        for (int k = 0; k < kQuad; ++k) total[k] += loaded[n][k];
+    }
+  }
+};
+
+// For many classes, which would each have to look through all labels.
 template <class T>
 struct AddRows {
   Means<T> problem;
@@ -126,10 +175,13 @@ struct SpreadGradient {
 
 template <class T>
 void ClassMeans<T>::forward(const Means& problem, T* shares, double* scratch, Index copies, Stream stream) {
-  if (!scratch) return launch(MeansByScan<T>{problem, shares}, stream);
+  constexpr Index kMostScannedClasses = 64;
   const ClassSums sums{scratch, copies, problem.episodes, problem.classes, problem.dimensions};
+  const MeansByScan<T> scan{problem, shares, sums};
+  if (!scratch) return launch(scan, stream, scan.kSharedBytes);
   launch(elementwise(sums.size(), SetToZero{scratch}), stream);
-  launch(AddRows<T>{problem, sums}, stream);
+  if (problem.classes <= kMostScannedClasses) launch(scan, stream, scan.kSharedBytes);
+  else launch(AddRows<T>{problem, sums}, stream);
   launch(elementwise(problem.episodes * problem.classes * problem.dimensions, DivideSums<T>{problem, sums, shares}), stream);
 }
 

@@ -132,24 +132,35 @@ struct SplitHeads {
     Peaks& peaks = work.peaks[query.episode];
     const int peak = peaks.prototype;
     const T per_peak = ldexp(T(1), -peak);
-    T mass = 0, largest = 0;
-    group.each_quad(classes, [&](int first) {
+    const int weight_peak = peek(peaks.weight), weighted_query_peak = peek(peaks.weighted_query);
+    T mass = 0;
+    auto with_units = [&](int first) {
       const Quad<T> values = far_weights(first), units = quad_at(query.prototype_units + first);
-      for (int i = 0; i < kQuad; ++i) mass += values[i], largest = greater(largest, T(fabs(values[i])) * (units[i] * per_peak));
+      for (int i = 0; i < kQuad; ++i) mass += values[i];
+      return make_quad([&](int i) { return values[i] * (units[i] * per_peak); });
+    };
+    // Where the distances are our own and will not be needed again, they make room to keep the weights.
+    T* kept = may_be_close ? nullptr : const_cast<T*>(distances);
+    T largest = 0;
+    group.each_quad(classes, [&](int first) {
+      const Quad<T> values = with_units(first);
+      for (int i = 0; i < kQuad; ++i) largest = fmax(largest, fabs(values[i]));
+      if (kept) quad_at(kept + first) = values;
     });
     mass = group.sum(mass);
     const bool has_close_pairs = group.most(any_close);
     const int exponent = Split<T>::unit_exponent(group.most(largest));
     if (group.rank() == 0) {
       work.row_weights[query.row] = {mass, exponent + peak, has_close_pairs};
-      Peaks::raise(peaks.weight, exponent + peak);
-      Peaks::raise(peaks.weighted_query, exponent + peak + ilogb(query.unit));
+      const int weighted_query = exponent + peak + ilogb(query.unit);
+      if (exponent + peak > weight_peak) atomic_max(&peaks.weight, exponent + peak);
+      if (weighted_query > weighted_query_peak) atomic_max(&peaks.weighted_query, weighted_query);
     }
 
     const T factor = ldexp(T(1), -exponent);
     group.each_quad(int(arrays.padded_classes), [&](int first) {
-      const Quad<T> values = far_weights(first), units = quad_at(query.prototype_units + first);
-      Split<T>::store(out + first, arrays.padded_classes, kLowFirst, make_quad([&](int i) { return values[i] * (units[i] * per_peak) * factor; }));
+      const Quad<T> values = first >= classes ? Quad<T>{} : kept ? quad_at(kept + first) : with_units(first);
+      Split<T>::store(out + first, arrays.padded_classes, kLowFirst, make_quad([&](int i) { return values[i] * factor; }));
     });
     if (has_close_pairs) add_close_pairs(query, distances, weight);
   }

@@ -79,12 +79,10 @@ struct Peaks {
   static constexpr int kNone = -1000;
   int prototype;
   int weight, weighted_query;  // These two are for one chunk, and set the scale of the prototypes' gradient.
-
-  // Looking first spares nearly every row its atomic.
-  LOWSHOT_KERNEL static void raise(int& peak, int value) {
-    if (value > *static_cast<volatile int*>(&peak)) atomic_max(&peak, value);
-  }
 };
+
+// A peak as it stands, while others may be raising it. Looking first spares nearly every row its atomic.
+LOWSHOT_KERNEL int peek(const int& peak) { return *static_cast<const volatile int*>(&peak); }
 
 struct ResetPeaks {
   Peaks* peaks;
@@ -117,7 +115,7 @@ struct CentredRows {
   LOWSHOT_KERNEL void measure(Index episode, Index i, T& norm, int& exponent) const {
     T squares = 0, largest = 0;
     each_quad(episode, i, int(dimensions), [&](int, Quad<T> values) {
-      for (int k = 0; k < kQuad; ++k) squares += values[k] * values[k], largest = greater(largest, T(fabs(values[k])));
+      for (int k = 0; k < kQuad; ++k) squares += values[k] * values[k], largest = fmax(largest, fabs(values[k]));
     });
     norm = Group{kWarp}.sum(squares);
     exponent = Split<T>::unit_exponent(Group{kWarp}.most(largest));
@@ -136,7 +134,7 @@ struct FindPrototypePeak {
     T norm;
     int exponent;
     prototypes.measure(episode, row % prototypes.count, norm, exponent);
-    if (lane_rank() == 0) Peaks::raise(peaks[episode].prototype, exponent);
+    if (lane_rank() == 0 && exponent > peek(peaks[episode].prototype)) atomic_max(&peaks[episode].prototype, exponent);
   }
 };
 

@@ -6,15 +6,17 @@
 
 namespace lowshot::cuda {
 
-// The sum of term(row) over all rows, in float64, by a whole block.
-template <class Term>
-LOWSHOT_KERNEL double sum_rows(Index rows, Term term) {
+// The sum of term(values[row]) over all rows, in float64, by a whole block.
+template <class Value, class Term>
+LOWSHOT_KERNEL double sum_rows(const Value* values, Index rows, Term term) {
   constexpr int kAtOnce = 16;  // One block reads every row, so many loads must be in flight.
   double sum = 0;
+  LOWSHOT_ROLLED
   for (Index first = thread_rank(); first < rows; first += kAtOnce * kBlockThreads) {
-    decltype(term(0)) terms[kAtOnce];
-    for (int i = 0; i < kAtOnce; ++i) terms[i] = term(lesser(first + i * kBlockThreads, rows - 1));
-    for (int i = 0; i < kAtOnce; ++i) sum += first + i * kBlockThreads < rows ? terms[i] : 0;
+    const int left = int(lesser<Index>(rows - first, kAtOnce * kBlockThreads));
+    Value loaded[kAtOnce];
+    for (int i = 0; i < kAtOnce; ++i) loaded[i] = i * kBlockThreads < left ? read_only(values + first + i * kBlockThreads) : 0;
+    for (int i = 0; i < kAtOnce; ++i) sum += i * kBlockThreads < left ? term(loaded[i]) : 0;
   }
   return Group{kBlockThreads}.sum(sum);
 }
@@ -28,7 +30,8 @@ struct FindDenominator {
 
   Index blocks() const { return wanted; }
   LOWSHOT_KERNEL void operator()(Index) const {
-    const double count = targets.mean ? sum_rows(rows, [&](Index row) { return targets.count(row, classes); }) : 1;
+    double count = targets.mean ? rows : 1;
+    if (targets.mean && targets.labels) count = sum_rows(targets.labels, rows, [&](Index label) { return targets.count(label, classes); });
     if (thread_rank() == 0) *denominator = count;
   }
 };
@@ -44,11 +47,11 @@ struct AddUpRows {
   LOWSHOT_KERNEL void operator()(Index) const {
     const double count = denominator ? *denominator : 1;
     if (total) {
-      const double sum = sum_rows(rows, [&](Index row) { return losses[row]; });
+      const double sum = sum_rows(losses, rows, [](T loss) { return loss; });
       if (thread_rank() == 0) *total = T(sum / count);
     }
     if (scale_gradient) {
-      const double sum = sum_rows(rows, [&](Index row) { return scale_terms[row]; });
+      const double sum = sum_rows(scale_terms, rows, [](T term) { return term; });
       if (thread_rank() == 0) *scale_gradient = T(sum * prototypes::gradient_share(count));
     }
   }

@@ -18,7 +18,7 @@
 
 namespace lowshot::cuda {
 
-using std::exp2, std::fabs, std::ilogb, std::ldexp, std::log;
+using std::fabs, std::fmax, std::fmin, std::ilogb, std::ldexp, std::log;
 
 constexpr int kWarp = 32;
 constexpr int kBlockThreads = 256;
@@ -136,7 +136,11 @@ T shuffle(T value, int lane) { return T(simulator.exchange(value)[lane]); }
 template <class T>
 T shuffle_xor(T value, int distance) { return shuffle(value, thread_rank() % kWarp ^ distance); }
 
+inline int bit_count(unsigned bits) { return __builtin_popcount(bits); }
 inline int lowest_bit(unsigned bits) { return __builtin_ctz(bits); }
+
+template <class T>
+T power_of_two(T exponent) { return std::exp2(exponent); }
 
 template <class T>
 void atomic_add(T* to, T value) { *to += value; }
