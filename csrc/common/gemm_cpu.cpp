@@ -37,11 +37,7 @@ struct Fetcher {
 
   LOWSHOT_INLINE void advance() {
     __builtin_prefetch(read, 0, 2);
-#ifdef __x86_64__
-    asm volatile("prefetchw (%0)" : : "r"(written));  // the builtin fetches only for reading on Haswell targets
-#else
-    __builtin_prefetch(written, 1);
-#endif
+    prefetch_for_writing(written);
     read += read_step, written += written_step;
   }
 };

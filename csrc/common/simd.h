@@ -45,6 +45,32 @@ LOWSHOT_INLINE Vec<T> load(const T* from) { return *reinterpret_cast<const typen
 template <class T>
 LOWSHOT_INLINE void store(T* to, Vec<T> value) { *reinterpret_cast<typename VectorOf<T>::unaligned*>(to) = value; }
 
+// Stores to an aligned address without reading its cache line or keeping it, where the build can.
+template <class T>
+LOWSHOT_INLINE void store_streaming(T* to, Vec<T> value) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(to), __m256i(value));
+#else
+  store(to, value);
+#endif
+}
+
+// Other threads may read what this one has streamed only after this call.
+LOWSHOT_INLINE void finish_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
+// Asks for a cache line that is about to be written, so that other cores give up their copies.
+LOWSHOT_INLINE void prefetch_for_writing(const void* address) {
+#ifdef __x86_64__
+  asm volatile("prefetchw (%0)" : : "r"(address));  // the builtin fetches only for reading on Haswell targets
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 // All bits set in the first `count` lanes.
 template <class T>
 LOWSHOT_INLINE auto first_lanes(int count) {

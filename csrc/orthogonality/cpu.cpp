@@ -1,5 +1,6 @@
 #include "orthogonality/by_lags.h"
 #include "orthogonality/by_products.h"
+#include "orthogonality/wide_3x3.h"
 
 namespace lowshot::LOWSHOT_ISA {
 namespace {
@@ -10,6 +11,7 @@ struct Plan {
   int group_threads;
   std::vector<ByLags<T>> by_lags;
   std::vector<ProductBuffers<T>> by_products;
+  std::vector<Wide3x3<T>> wide_3x3;
 
   Plan(Arena& arena, const Layer& layer, int threads) {
     const Sizes kernel = layer.taps();
@@ -27,7 +29,11 @@ struct Plan {
     }
     const bool whole_groups = layer.groups >= 4 * threads || layer.groups % threads == 0;
     group_threads = whole_groups ? threads : 1;
-    for (int worker = 0; worker < group_threads; ++worker) by_products.emplace_back(arena, layer, whole_groups ? 1 : threads);
+    const int team = whole_groups ? 1 : threads;
+    for (int worker = 0; worker < group_threads; ++worker) {
+      if (Wide3x3<T>::suits(layer, team)) wide_3x3.emplace_back(arena, layer, team);
+      else by_products.emplace_back(arena, layer, team);
+    }
   }
 };
 
@@ -46,13 +52,14 @@ double penalty(const Layer& layer, const T* weight, T* gradient, char* workspace
   const Plan<T> plan(arena, layer, threads);
   const bool by_lags = !plan.by_lags.empty();
   const Index step = by_lags ? kWidth<T> : 1;
-  const Transforms<T> transforms(by_lags ? Sizes{1, 1, 1} : layer.taps());
+  const Transforms<T> transforms(plan.by_products.empty() ? Sizes{1, 1, 1} : layer.taps());
   std::vector<double> values(ceil_div(layer.groups, step));
   parallel_for(values.size(), plan.group_threads, [&](Index task, int worker) {
     const Index at = task * step * layer.group_size();
     T* out = gradient ? gradient + at : nullptr;
-    values[task] = by_lags ? plan.by_lags[worker].run(weight + at, out, int(lesser(step, layer.groups - task * step)))
-                           : ByProducts<T>(layer, transforms, plan.by_products[worker]).run(weight + at, out);
+    if (by_lags) values[task] = plan.by_lags[worker].run(weight + at, out, int(lesser(step, layer.groups - task * step)));
+    else if (!plan.by_products.empty()) values[task] = ByProducts<T>(layer, transforms, plan.by_products[worker]).run(weight + at, out);
+    else if constexpr (kHasWide3x3) values[task] = plan.wide_3x3[worker].run(weight + at, out);
   });
   return std::accumulate(values.begin(), values.end(), 0.0);
 }

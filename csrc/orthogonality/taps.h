@@ -40,6 +40,15 @@ class TapMover {
     }, [&](Index at, T& entry) { gradient[at] = entry; });
   }
 
+  // Calls body(first, size) for each run of the weight that holds part of the patch.
+  template <class Body>
+  void for_runs(const Patch& patch, Body body) const {
+    const Index filter = by_columns ? patch.row : patch.column, filters = by_columns ? patch.rows : patch.columns;
+    const Index input = by_columns ? patch.column : patch.row, inputs = by_columns ? patch.columns : patch.rows;
+    const Index first = input / phases * kernel, end = ceil_div(input + inputs, phases) * kernel;
+    for (Index f = filter; f < filter + filters; ++f) body(f * filter_size + first, end - first);
+  }
+
  private:
   const bool by_columns;
   const Index kernel, phases, taps, filter_size;

@@ -53,22 +53,53 @@ struct ToomCookStep {
 
   // to[i] = sum_j factor(i, j) from[j]
   template <class T>
+  static LOWSHOT_INLINE void mix_vectors(const Vec<T>* from, Vec<T>* to) {
+    LOWSHOT_UNROLL
+    for (int i = 0; i < kOutputs; ++i) {
+      Vec<T> sum = splat(T(-0.0));  // the one number whose addition the compiler may drop
+      LOWSHOT_UNROLL
+      for (int j = 0; j < kInputs; ++j)
+        if (factor(i, j) != 0) sum += from[j] * T(factor(i, j));
+      to[i] = sum;
+    }
+  }
+
+  template <class T>
   static void mix(Cells<T> from, Cells<T> to, Index entries) {
     for_vectors<T>(entries, [=](Index e, int count) __attribute__((always_inline)) {
-      Vec<T> values[kInputs];
+      Vec<T> inputs[kInputs], outputs[kOutputs];
       LOWSHOT_UNROLL
-      for (int j = 0; j < kInputs; ++j) values[j] = load(from.at(j) + e, count);
+      for (int j = 0; j < kInputs; ++j) inputs[j] = load(from.at(j) + e, count);
+      mix_vectors<T>(inputs, outputs);
       LOWSHOT_UNROLL
-      for (int i = 0; i < kOutputs; ++i) {
-        Vec<T> sum = splat(T(-0.0));  // the one number whose addition the compiler may drop
-        LOWSHOT_UNROLL
-        for (int j = 0; j < kInputs; ++j)
-          if (factor(i, j) != 0) sum += values[j] * T(factor(i, j));
-        store(to.at(i) + e, sum, count);
-      }
+      for (int i = 0; i < kOutputs; ++i) store(to.at(i) + e, outputs[i], count);
     });
   }
 };
+
+// A step along both axes of a 3 x 3 kernel, for one vector of entries. `read(cell)` gives each input,
+// and `write(cell, vector)` takes each output.
+template <class T, Step step, class Read, class Write>
+LOWSHOT_INLINE void transform_grid(Read read, Write write) {
+  using Axis = ToomCookStep<3, step>;
+  Vec<T> halfway[Axis::kOutputs][Axis::kInputs];
+  LOWSHOT_UNROLL
+  for (int column = 0; column < Axis::kInputs; ++column) {
+    Vec<T> inputs[Axis::kInputs], outputs[Axis::kOutputs];
+    LOWSHOT_UNROLL
+    for (int row = 0; row < Axis::kInputs; ++row) inputs[row] = read(row * Axis::kInputs + column);
+    Axis::template mix_vectors<T>(inputs, outputs);
+    LOWSHOT_UNROLL
+    for (int row = 0; row < Axis::kOutputs; ++row) halfway[row][column] = outputs[row];
+  }
+  LOWSHOT_UNROLL
+  for (int row = 0; row < Axis::kOutputs; ++row) {
+    Vec<T> outputs[Axis::kOutputs];
+    Axis::template mix_vectors<T>(halfway[row], outputs);
+    LOWSHOT_UNROLL
+    for (int column = 0; column < Axis::kOutputs; ++column) write(row * Axis::kOutputs + column, outputs[column]);
+  }
+}
 
 template <class T>
 class Transforms {
