@@ -20,8 +20,14 @@ struct Address {
   operator T*() const { return reinterpret_cast<T*>(value); }
 };
 
-// A CUDA device and stream.
-using StreamTuple = std::tuple<int, std::uintptr_t>;
+inline Address address_of(PyObject* tensor) {
+  static PyObject* const data_ptr = PyUnicode_InternFromString("data_ptr");
+  if (tensor == Py_None) return {};
+  // pybind11 would build a bound method and a tuple for each of a call's many tensors.
+  const auto address = pybind11::reinterpret_steal<pybind11::object>(PyObject_CallMethodNoArgs(tensor, data_ptr));
+  if (!address) throw pybind11::error_already_set();
+  return {reinterpret_cast<std::uintptr_t>(PyLong_AsVoidPtr(address.ptr()))};
+}
 
 template <class Struct, class Tuple>
 Struct from_tuple(const Tuple& tuple) {
@@ -44,12 +50,7 @@ struct pybind11::detail::type_caster<lowshot::Address> {
   PYBIND11_TYPE_CASTER(lowshot::Address, const_name("Tensor | None"));
 
   bool load(handle source, bool) {
-    static const handle data_ptr = PyUnicode_InternFromString("data_ptr");
-    if (source.is_none()) return true;
-    // pybind11 would build a bound method and a tuple for each of a call's many tensors.
-    const object address = reinterpret_steal<object>(PyObject_CallMethodNoArgs(source.ptr(), data_ptr.ptr()));
-    if (!address) throw error_already_set();
-    value.value = address.cast<std::uintptr_t>();
+    value = lowshot::address_of(source.ptr());
     return true;
   }
 };

@@ -12,6 +12,8 @@ using SetsTuple = std::tuple<Index, Index, Index, int>;
 using SideTuple = std::tuple<Address, Address, Address, Index>;
 
 // The last argument of each call says where to run: a number of CPU threads, or a CUDA device and stream.
+using StreamTuple = std::tuple<int, std::uintptr_t>;
+
 int workers(Index pairs, int threads) { return int(lesser<Index>(pairs, threads)); }
 
 Index measure(const Shape& shape, Index pairs, int threads) { return workers(pairs, threads) * LOWSHOT_DISPATCH(covariance_workspace(shape)); }

@@ -1,5 +1,4 @@
-#include "common/bind.h"
-
+#include "common/fields.h"
 #include "orthogonality/scale_free.h"
 
 namespace lowshot {
@@ -7,60 +6,50 @@ namespace {
 
 using namespace orthogonality;
 
-// Python gives each layer's numbers end to end, in the order of its fields.
-std::vector<Layer> layers_from(const std::vector<Index>& numbers) {
-  std::vector<Layer> layers;
-  for (const Index* n = numbers.data(); n < numbers.data() + numbers.size(); n += 3 + 2 * kAxes)
-    layers.push_back({n[0], n[1], n[2], {n[3], n[4], n[5]}, {n[6], n[7], n[8]}});
-  return layers;
-}
+Sizes read_sizes(Fields& in) { return {in.integer(), in.integer(), in.integer()}; }
 
-// One layer at a time uses the workspace.
 template <class T>
-struct Workspace {
-  T* normalised;
-  char* rest;
+struct Job {
+  Layer layer;
+  const T* weight;
+  T* gradient;  // or null
 
-  Workspace(Arena& arena, const Layer& layer, bool scale_free, int threads)
-      : normalised(arena.take<T>(scale_free ? layer.groups * layer.group_size() : 0)),
-        rest(arena.take<char>(LOWSHOT_DISPATCH(penalty_workspace<T>(layer, threads)))) {}
+  // The scale-free form keeps a normalised copy of the weight at the start of the workspace.
+  Index copy_bytes(bool scale_free) const { return scale_free ? round_up(layer.groups * layer.group_size() * Index(sizeof(T)), 64) : 0; }
 };
 
-Index workspace_bytes(bool is_double, const std::vector<Index>& shapes, bool scale_free, int threads) {
-  return with_real(is_double, [&](auto real) {
-    Index most = 0;
-    for (const Layer& layer : layers_from(shapes)) {
-      Arena measure;
-      Workspace<decltype(real)>(measure, layer, scale_free, threads);
-      most = greater(most, measure.slow_used);
-    }
-    return most;
-  });
-}
-
-// `gradients` is empty, or has one array for each weight.
-void penalties(bool is_double, const std::vector<Index>& shapes, bool scale_free, const std::vector<Address>& weights, Address values,
-               const std::vector<Address>& gradients, Address workspace, int threads) {
-  with_real(is_double, [&](auto real) {
+// Returns 0. If the workspace is too small, it only returns the size that is needed.
+// lowshot_ext/_C.pyi lists the arguments.
+Index penalties(Fields in) {
+  return with_real(in.flag(), [&](auto real) -> Index {
     using T = decltype(real);
-    T* value = values;
-    const std::vector<Layer> layers = layers_from(shapes);
-    for (std::size_t i = 0; i < layers.size(); ++i) {
-      const Layer& layer = layers[i];
-      Arena arena{workspace};
-      const Workspace<T> work(arena, layer, scale_free, threads);
-      T* gradient = gradients.empty() ? Address{} : gradients[i];
-      value[i] = T(scale_free ? LOWSHOT_DISPATCH(scale_free_penalty<T>(layer, weights[i], gradient, work.normalised, work.rest, threads))
-                              : LOWSHOT_DISPATCH(penalty<T>(layer, weights[i], gradient, work.rest, threads)));
+    Fields shapes = in.items(), weights = in.items(), gradients = in.items();
+    std::vector<Job<T>> jobs;
+    while (!weights.empty()) {
+      const Layer layer{shapes.integer(), shapes.integer(), shapes.integer(), read_sizes(shapes), read_sizes(shapes)};
+      jobs.push_back({layer, weights.address(), gradients.empty() ? Address{} : gradients.address()});
     }
+    T* values = in.address();
+    const bool scale_free = in.flag();
+    const int threads = int(in.integer());
+    char* workspace = in.address();
+    const Index available = in.integer();
+
+    Index needed = 0;
+    for (const Job<T>& job : jobs) needed = greater(needed, job.copy_bytes(scale_free) + LOWSHOT_DISPATCH(penalty_workspace<T>(job.layer, threads)));
+    if (needed > available) return needed;
+    const GilReleased released;
+    for (const Job<T>& job : jobs) {
+      char* rest = workspace + job.copy_bytes(scale_free);
+      *values++ = T(scale_free ? LOWSHOT_DISPATCH(scale_free_penalty(job.layer, job.weight, job.gradient, reinterpret_cast<T*>(workspace), rest, threads))
+                               : LOWSHOT_DISPATCH(penalty(job.layer, job.weight, job.gradient, rest, threads)));
+    }
+    return 0;
   });
 }
 
 }  // namespace
 
-void bind_orthogonality(pybind11::module_& module) {
-  module.def("penalty_workspace", workspace_bytes);
-  module.def("penalties", penalties, WithoutGil());
-}
+void bind_orthogonality(pybind11::module_& module) { def_with_fields<penalties>(module, "penalties"); }
 
 }  // namespace lowshot

@@ -36,23 +36,32 @@ Index run_typed(Problem<T> problem, char* workspace) {
   return kDone;
 }
 
-Index run(bool is_double, const ProblemTuple& given, Address workspace, int threads) {
-  return with_real(is_double, [&](auto real) {
-    auto problem = problem_from<decltype(real)>(given);
-    problem.shape.threads = threads;
+// lowshot_ext/_C.pyi lists the arguments of these two.
+Index run(Fields in) {
+  return with_real(in.flag(), [&](auto real) {
+    auto problem = read_problem<decltype(real)>(in.items());
+    char* workspace = in.address();
+    problem.shape.threads = int(in.integer());
+    const GilReleased released;
     return run_typed(problem, workspace);
   });
 }
 
-bool means(bool is_double, const MeansTuple& problem, bool backward, int threads) {
-  return with_real(is_double, [&](auto real) { return LOWSHOT_DISPATCH(class_means(from_tuple<Means<decltype(real)>>(problem), backward, threads)); });
+Index means(Fields in) {
+  return with_real(in.flag(), [&](auto real) {
+    const auto problem = read_means<decltype(real)>(in.items());
+    const bool backward = in.flag();
+    const int threads = int(in.integer());
+    const GilReleased released;
+    return LOWSHOT_DISPATCH(class_means(problem, backward, threads)) ? kDone : kStrayLabel;
+  });
 }
 
 }  // namespace
 
 void bind_prototypes(pybind11::module_& module) {
-  module.def("prototypes_run", run, WithoutGil());
-  module.def("class_means", means, WithoutGil());
+  def_with_fields<run>(module, "prototypes_run");
+  def_with_fields<means>(module, "class_means");
 }
 
 }  // namespace lowshot

@@ -1,29 +1,46 @@
-// How the prototype ops' arguments arrive from Python, for both devices.
+// How the prototype ops' arguments arrive from Python, for both devices. lowshot_ext/prototypes/problem.py makes them.
 #pragma once
 
-#include <optional>
-
-#include "common/bind.h"
+#include "common/fields.h"
 #include "prototypes/problem.h"
 
 namespace lowshot::prototypes {
 
-using ShapeTuple = std::tuple<Index, Index, Index, Index>;
-using TargetsTuple = std::tuple<Address, Address, Address, Index, double, bool>;
-using GradientsTuple = std::tuple<Address, Address, Address>;
-// The fields of lowshot_ext.prototypes.problem.Problem, in order.
-using ProblemTuple = std::tuple<int, ShapeTuple, Address, Address, Address, double, std::optional<TargetsTuple>, Index, Address, Address,
-                                Address, Address, Address, std::optional<GradientsTuple>>;
-using MeansTuple = std::tuple<Address, Address, bool, Index, Index, Index, Index, Address>;
+inline Shape read_shape(Fields in) { return {in.integer(), in.integer(), in.integer(), in.integer()}; }
 
 template <class T>
-Problem<T> problem_from(const ProblemTuple& given) {
-  const auto& [head, shape, queries, prototypes, scale_at, scale, targets, k, out, distances, nearest, total, upstream, gradients] = given;
-  const auto [labels, probabilities, class_weights, ignored_label, smoothing, mean] = targets.value_or(TargetsTuple{});
-  const auto [by_query, by_prototype, by_scale] = gradients.value_or(GradientsTuple{});
-  const Targets<T> typed_targets{labels, probabilities, class_weights, ignored_label, T(smoothing), mean};
-  return {from_tuple<Shape>(shape), Head(head), queries, prototypes, T(scale), scale_at, typed_targets, k, out, distances, nearest, total,
-          upstream, by_query, by_prototype, by_scale};
+Targets<T> read_targets(Fields in) {
+  if (in.empty()) return {};
+  return {in.address(), in.address(), in.address(), in.integer(), T(in.real()), in.flag()};
+}
+
+template <class T>
+Problem<T> read_problem(Fields in) {
+  Problem<T> problem{};
+  problem.head = Head(in.integer());
+  problem.shape = read_shape(in.items());
+  problem.queries = in.address();
+  problem.prototypes = in.address();
+  problem.scale_at = in.address();
+  problem.scale = T(in.real());
+  problem.targets = read_targets<T>(in.items());
+  problem.k = in.integer();
+  problem.out = in.address();
+  problem.distances = in.address();
+  problem.nearest = in.address();
+  problem.total = in.address();
+  problem.upstream = in.address();
+  if (Fields gradients = in.items(); !gradients.empty()) {
+    problem.query_gradient = gradients.address();
+    problem.prototype_gradient = gradients.address();
+    problem.scale_gradient = gradients.address();
+  }
+  return problem;
+}
+
+template <class T>
+Means<T> read_means(Fields in) {
+  return {in.address(), in.address(), in.flag(), in.integer(), in.integer(), in.integer(), in.integer(), in.address()};
 }
 
 }  // namespace lowshot::prototypes

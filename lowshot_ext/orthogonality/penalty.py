@@ -31,9 +31,9 @@ def _forward(ctx: Any, settings: Any, backend: str, will_backward: bool, weights
     require_kernel("orthogonality_penalty", backend, weights[0])
     ctx.backend, ctx.scale_free, ctx.count = backend, scale_free, len(weights)
     with_gradients = will_backward and any(ctx.needs_input_grad)
-    values, *kept = _kernels(backend).forward(weights, ctx.shapes, scale_free, with_gradients)
+    values, *kept = _kernels(backend).forward(weights, ctx.shapes, scale_free, with_gradients, is_alone)
     ctx.save_for_backward(*weights, *kept)
-    return values.sum() if is_alone else values
+    return values
 
 
 class _PenaltyFunction(torch.autograd.Function):

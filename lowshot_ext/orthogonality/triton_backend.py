@@ -150,12 +150,13 @@ def _in_memory_order(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[bool
     return views, channels_last
 
 
-def forward(weights: Sequence[Tensor], shapes: list[int], scale_free: bool, with_gradients: bool) -> list[Tensor]:
-    """The squared penalties [L], and then what `backward` needs."""
+def forward(weights: Sequence[Tensor], shapes: list[int], scale_free: bool, with_gradients: bool, alone: bool) -> list[Tensor]:
+    """The squared penalties [L], or a scalar for a weight that is `alone`; then what `backward` needs."""
     views, channels_last = _in_memory_order(weights)
     flat = join_flat(views)
     flat = as_dtype(flat, working_dtype(flat))
     values, *kept = flat_penalties(flat, shapes, channels_last, scale_free, with_gradients)
+    values = values.sum() if alone else values
     return [values, flat, *kept] if with_gradients else [values]
 
 

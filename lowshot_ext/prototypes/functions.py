@@ -172,6 +172,7 @@ class PrototypeCrossEntropyFunction(torch.autograd.Function):
             targets = (full_target, None if weight is None else as_dtype(weight, rows.dtype), *ctx.options[:2])
             gradients = native.loss_backward(rows, centres, *episodes.split_scale(scale, rows), *targets, upstream[0])
         elif may_overwrite_saved():
+            gradients = [gradient.contiguous() for gradient in gradients]  # A saved-tensor hook may have changed them.
             native.RUNNERS[queries.is_cpu].scale_in_place(gradients, upstream[0])
         else:
             gradients = [gradient * upstream[0] for gradient in gradients]

@@ -32,15 +32,15 @@ def run(problem: Problem) -> None:
         check_range("target", labels, classes, ignored)
 
 
-def scale_in_place(gradients: Sequence[Tensor], upstream: Tensor) -> None:
+def scale_in_place(gradients: Sequence[Tensor | None], upstream: Tensor) -> None:
     if upstream.item() != 1:
-        multiply_each(gradients, upstream)
+        multiply_each([gradient for gradient in gradients if gradient is not None], upstream)
 
 
 def _class_means(problem: Means, backward: bool) -> None:
     _, labels, _, _, _, classes, _, out = problem
     large(out)
-    if not C.class_means(out.dtype is torch.float64, problem, backward, torch.get_num_threads()):
+    if C.class_means(out.dtype is torch.float64, problem, backward, torch.get_num_threads()) == _STRAY_LABEL:
         check_range("labels", labels, classes)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from lowshot_ext import _sizing
 from lowshot_ext._native import C, dense
 from lowshot_ext._precision import product_of_halves
-from lowshot_ext._torch_compat import multiply_each, stream_of
+from lowshot_ext._torch_compat import stream_of
 from lowshot_ext._validation import ceil_div, round_up
 from lowshot_ext.prototypes.problem import LOGITS, TOPK, Means, Problem, Shape
 
@@ -96,7 +96,7 @@ def _by_products(problem: Problem, chunks: Sequence[Chunk], workspace: Tensor) -
 
     def step(number: int) -> None:
         sizes = (width, padded_classes, weighted_width, pieces, piece_rows)
-        C.gpu_split(number, is_double, problem, chunk, (*arrays.values(), *sizes), workspace, stream)
+        C.gpu_split(is_double, stream, number, problem, chunk, (*arrays.values(), *sizes), workspace)
 
     for chunk in chunks:
         _, episodes, first_query, queries = chunk
@@ -146,7 +146,8 @@ def run(problem: Problem) -> None:
     is_double = queries.dtype is torch.float64
     if problem.head == TOPK and backward:
         class_sums = torch.empty_like(problem.prototypes, dtype=torch.float64)
-        return C.gpu_topk_gradients(is_double, problem, class_sums, stream_of(queries))
+        C.gpu_topk_gradients(is_double, stream_of(queries), problem, class_sums)
+        return None
     if problem.k > _MOST_SELECTED:
         return _many_neighbours(problem)
     deterministic = torch.are_deterministic_algorithms_enabled()
@@ -155,15 +156,14 @@ def run(problem: Problem) -> None:
     if by_products:
         return _by_products(problem, chunks, workspace)
     for chunk in chunks:
-        C.gpu_direct(is_double, problem, chunk, workspace, stream_of(queries))
+        C.gpu_direct(is_double, stream_of(queries), problem, chunk, workspace)
 
 
 def scale_in_place(gradients: Sequence[Tensor], upstream: Tensor) -> None:
-    by_query, by_prototype, *by_scale = gradients
-    if not (by_query.is_contiguous() and by_prototype.is_contiguous()) or upstream.is_neg():
-        return multiply_each(gradients, upstream)
-    arrays = (by_query, by_query.numel(), by_prototype, by_prototype.numel(), by_scale[0] if by_scale else None)
-    C.gpu_scale_gradients(upstream.dtype is torch.float64, upstream, *arrays, stream_of(upstream))
+    """For contiguous gradients."""
+    sizes = gradients[0].numel(), gradients[1].numel()
+    factor = upstream.resolve_neg() if upstream.is_neg() else upstream
+    C.gpu_scale_gradients(upstream.dtype is torch.float64, stream_of(upstream), factor, gradients, *sizes)
 
 
 def means(problem: Means) -> list[Tensor]:
@@ -176,10 +176,10 @@ def means(problem: Means) -> list[Tensor]:
         # More copies shorten the queues of atomic adds, but must all be cleared and read.
         copies = max(1, min(rows // (1024 * classes), (1 << 20) // size, 16))
         scratch = out.new_empty(copies * size, dtype=torch.float64)
-    C.gpu_means(out.dtype is torch.float64, problem, shares, scratch, copies, stream_of(out))
+    C.gpu_means(out.dtype is torch.float64, stream_of(out), problem, shares, scratch, copies)
     return [shares]
 
 
 def means_backward(problem: Means, kept: Sequence[Tensor]) -> None:
     (shares,) = kept
-    C.gpu_means_backward(shares.dtype is torch.float64, problem, dense(shares), stream_of(shares))
+    C.gpu_means_backward(shares.dtype is torch.float64, stream_of(shares), problem, dense(shares))

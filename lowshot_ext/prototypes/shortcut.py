@@ -12,6 +12,7 @@ from torch import Tensor, empty_like, is_grad_enabled
 from torch.compiler import is_compiling
 
 from lowshot_ext._backends import choose_backend, is_settled, require_kernel
+from lowshot_ext._native import dense
 from lowshot_ext._torch_compat import (
     dispatch_mode_count,
     graph_is_kept,
@@ -25,6 +26,7 @@ from lowshot_ext.prototypes.native import RUNNERS
 from lowshot_ext.prototypes.problem import CROSS_ENTROPY, LOG_SOFTMAX, LOGITS, Problem, Shape, operands
 
 _MOST_REMEMBERED = 1024
+_MOST_VALUES = 1 << 23  # Larger inputs gain nothing, and their gradients should be open to checkpointing and offloading.
 _shapes: dict[tuple[Any, ...], Shape | None] = {}
 
 
@@ -34,10 +36,12 @@ def _checked_shape(op: str, backend: Any, queries: Tensor, prototypes: Tensor, s
     require_kernel(op, "native", queries)
     given = (queries, prototypes) if target is None else (queries, prototypes, target)
     checked = episodes.episodes(*given) if target is None else episodes.episodes_and_target(*given)
-    is_ready = all(ours is theirs and ours.numel() for ours, theirs in zip(checked, given, strict=True))
-    if isinstance(scale, Tensor):
-        is_ready = is_ready and (scale.shape, scale.dtype, scale.device) == ((), queries.dtype, queries.device)
-    return operands(queries, prototypes)[0] if is_ready else None
+    if any(ours is not theirs or dense(ours) is not ours for ours, theirs in zip(checked, given, strict=True)):
+        return None
+    if type(scale) is not float and (scale.dim() or scale.to(queries) is not scale or scale.is_neg()):
+        return None
+    is_small = queries.numel() > 0 and queries.numel() + prototypes.numel() <= _MOST_VALUES
+    return operands(queries, prototypes)[0] if is_small else None
 
 
 def ready_shape(op: str, backend: str, queries: Any, prototypes: Any, scale: Any, target: Any = None) -> Shape | None:
@@ -45,18 +49,16 @@ def ready_shape(op: str, backend: str, queries: Any, prototypes: Any, scale: Any
     if is_compiling() or in_func_transform() or is_jit_tracing() or dispatch_mode_count():
         return None
     try:
-        if not (queries.is_contiguous() and prototypes.is_contiguous()) or queries.is_neg() or prototypes.is_neg():
-            return None
-        kind: tuple[Any, ...] = (op, backend, type(queries), queries.shape, queries.dtype, queries.device)
-        kind += (type(prototypes), prototypes.shape, prototypes.dtype, prototypes.device)
-        if target is not None:
-            if not target.is_contiguous() or target.is_neg():
-                return None
-            kind += (target.shape, target.dtype, target.device)
-        if type(scale) is not float:
-            if scale.is_neg():
-                return None
-            kind += (None, scale.shape, scale.dtype, scale.device)
+        # One expression is much quicker than a helper for each tensor.
+        kind = (
+            op,
+            backend,
+            (type(queries), queries.shape, queries.dtype, queries.device, queries.is_contiguous(), queries.is_neg()),
+            (type(prototypes), prototypes.shape, prototypes.dtype, prototypes.device),
+            (prototypes.is_contiguous(), prototypes.is_neg()),
+            target is None or (target.shape, target.dtype, target.device, target.is_contiguous(), target.is_neg()),
+            type(scale) is float or (scale.shape, scale.dtype, scale.device, scale.is_neg()),
+        )
         return _shapes[kind]
     except KeyError:
         pass
@@ -71,32 +73,36 @@ def ready_shape(op: str, backend: str, queries: Any, prototypes: Any, scale: Any
 
 
 class _Loss(torch.autograd.Function):
-    """A reduced loss, with its gradients. It saves what `PrototypeCrossEntropyFunction` does."""
+    """A reduced loss. It saves what `PrototypeCrossEntropyFunction` does, but holds its gradients itself."""
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, prototypes: Tensor, target: Tensor, scale: Any, shape: Shape, options: Any) -> Tensor:
+    def forward(
+        ctx: Any, queries: Tensor, prototypes: Tensor, target: Tensor, scale: Any, shape: Shape, options: Any
+    ) -> Tensor:
         ignored, smoothing, reduction = ctx.options = options
-        ctx.were_aligned = True
-        loss, by_query, by_prototype = queries.new_empty(()), empty_like(queries), empty_like(prototypes)
-        if type(scale) is float:
-            ctx.scale, number, scale, by_scale = scale, scale, None, None
-            ctx.save_for_backward(queries, prototypes, None, target, None, None, by_query, by_prototype)
-        else:
-            ctx.scale, number, by_scale = None, 1.0, empty_like(scale)
-            ctx.save_for_backward(queries, prototypes, scale, target, None, None, by_query, by_prototype, by_scale)
+        number, scale = (scale, None) if type(scale) is float else (1.0, scale)
+        ctx.scale = number
+        ctx.save_for_backward(queries, prototypes, scale, target, None, None)
         labels, soft = (target, None) if target.dtype is torch.int64 else (None, target)
-        targets, gradients = (labels, soft, None, ignored, smoothing, reduction == "mean"), (by_query, by_prototype, by_scale)
-        given = (CROSS_ENTROPY, shape, queries, prototypes, scale, number, targets)
-        RUNNERS[queries.is_cpu].run(Problem(*given, 0, None, None, None, loss, None, gradients))
+        targets = (labels, soft, None, ignored, smoothing, reduction == "mean")
+        gradients = ctx.gradients = empty_like(queries), empty_like(prototypes), None if scale is None else empty_like(scale)
+        loss = queries.new_empty(())
+        problem = Problem(CROSS_ENTROPY, shape, queries, prototypes, scale, number, targets, total=loss, gradients=gradients)
+        RUNNERS[queries.is_cpu].run(problem)
         return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:  # type: ignore[override]
-        if is_grad_enabled() or graph_is_kept() or ctx.needs_input_grad[2] or _is_watched(upstream):
+        gradients = ctx.gradients
+        # With the gradients gone, the public Function raises torch's usual error about a second backward.
+        if is_grad_enabled() or gradients is None or ctx.needs_input_grad[2]:
             return functions.PrototypeCrossEntropyFunction.backward(ctx, upstream)
-        gradients = ctx.saved_tensors[6:]
-        RUNNERS[upstream.is_cpu].scale_in_place(gradients, upstream)
-        return gradients[0], gradients[1], None, gradients[2] if ctx.scale is None else None, None, None
+        if _is_watched(upstream) or graph_is_kept():
+            gradients = [None if gradient is None else gradient * upstream for gradient in gradients]
+        else:
+            ctx.gradients = None
+            RUNNERS[upstream.is_cpu].scale_in_place(gradients, upstream)
+        return gradients[0], gradients[1], None, gradients[2], None, None
 
 
 class _Scores(torch.autograd.Function):

@@ -1,3 +1,4 @@
+// lowshot_ext/_C.pyi lists each call's arguments. A launch blocks when its stream's queue is full, so each releases the GIL.
 #include "prototypes/bind.h"
 
 #include "prototypes/gpu/launchers.h"
@@ -6,74 +7,112 @@ namespace lowshot {
 namespace {
 
 using namespace prototypes;
-using ChunkTuple = std::tuple<Index, Index, Index, Index>;
-using ArraysTuple = std::tuple<Address, Address, Address, Address, Address, Address, Address, Address, Index, Index, Index, Index, Index>;
+
+cuda::Chunk read_chunk(Fields in) { return {in.integer(), in.integer(), in.integer(), in.integer()}; }
+
+cuda::Stream read_stream(Fields in) { return {int(in.integer()), std::uintptr_t(in.integer())}; }
+
+cuda::SplitArrays read_arrays(Fields in) {
+  return {in.address(), in.address(), in.address(), in.address(), in.address(), in.address(), in.address(), in.address(),
+          in.integer(), in.integer(), in.integer(), in.integer(), in.integer()};
+}
 
 template <template <class> class Route>
-Index workspace_bytes(bool is_double, ShapeTuple shape, ChunkTuple chunk, bool gradients) {
-  return with_real(is_double, [&](auto real) {
-    return Route<decltype(real)>::workspace_bytes(from_tuple<Shape>(shape), from_tuple<cuda::Chunk>(chunk), gradients);
+Index workspace_bytes(Fields in) {
+  return with_real(in.flag(), [&](auto real) {
+    const Shape shape = read_shape(in.items());
+    const cuda::Chunk chunk = read_chunk(in.items());
+    return Route<decltype(real)>::workspace_bytes(shape, chunk, in.flag());
   });
 }
 
-void direct(bool is_double, const ProblemTuple& problem, ChunkTuple chunk, Address workspace, StreamTuple stream) {
+// Reads the type and the stream, which every launcher takes first. `read` returns the launch to make.
+template <class Read>
+Index launch(Fields& in, Read read) {
+  const bool is_double = in.flag();
+  const cuda::Stream stream = read_stream(in.items());
   with_real(is_double, [&](auto real) {
+    const auto run = read(real);
+    const GilReleased released;
+    run(stream);
+  });
+  return 0;
+}
+
+Index direct(Fields in) {
+  return launch(in, [&](auto real) {
     using T = decltype(real);
-    cuda::DirectRoute<T>::run(problem_from<T>(problem), from_tuple<cuda::Chunk>(chunk), workspace, from_tuple<cuda::Stream>(stream));
+    const Problem<T> problem = read_problem<T>(in.items());
+    const cuda::Chunk chunk = read_chunk(in.items());
+    char* workspace = in.address();
+    return [=](cuda::Stream stream) { cuda::DirectRoute<T>::run(problem, chunk, workspace, stream); };
   });
 }
 
-void split(int step, bool is_double, const ProblemTuple& problem, ChunkTuple chunk, const ArraysTuple& arrays, Address workspace,
-           StreamTuple stream) {
-  with_real(is_double, [&](auto real) {
+Index split(Fields in) {
+  return launch(in, [&](auto real) {
     using T = decltype(real);
-    cuda::SplitRoute<T>::run(cuda::SplitStep(step), problem_from<T>(problem), from_tuple<cuda::Chunk>(chunk),
-                             from_tuple<cuda::SplitArrays>(arrays), workspace, from_tuple<cuda::Stream>(stream));
+    const auto step = cuda::SplitStep(in.integer());
+    const Problem<T> problem = read_problem<T>(in.items());
+    const cuda::Chunk chunk = read_chunk(in.items());
+    const cuda::SplitArrays arrays = read_arrays(in.items());
+    char* workspace = in.address();
+    return [=](cuda::Stream stream) { cuda::SplitRoute<T>::run(step, problem, chunk, arrays, workspace, stream); };
   });
 }
 
-void topk_gradients(bool is_double, const ProblemTuple& problem, Address class_sums, StreamTuple stream) {
-  with_real(is_double, [&](auto real) {
+Index topk_gradients(Fields in) {
+  return launch(in, [&](auto real) {
     using T = decltype(real);
-    cuda::DirectRoute<T>::topk_gradients(problem_from<T>(problem), class_sums, from_tuple<cuda::Stream>(stream));
+    const Problem<T> problem = read_problem<T>(in.items());
+    double* class_sums = in.address();
+    return [=](cuda::Stream stream) { cuda::DirectRoute<T>::topk_gradients(problem, class_sums, stream); };
   });
 }
 
-void scale_gradients(bool is_double, Address factor, Address by_query, Index query_values, Address by_prototype, Index prototype_values,
-                     Address by_scale, StreamTuple stream) {
-  with_real(is_double, [&](auto real) {
-    cuda::DirectRoute<decltype(real)>::scale_gradients(factor, {by_query, by_prototype, by_scale},
-                                                       {query_values, prototype_values, by_scale.value != 0}, from_tuple<cuda::Stream>(stream));
-  });
-}
-
-void means_forward(bool is_double, const MeansTuple& problem, Address shares, Address scratch, Index copies, StreamTuple stream) {
-  with_real(is_double, [&](auto real) {
+Index scale_gradients(Fields in) {
+  return launch(in, [&](auto real) {
     using T = decltype(real);
-    cuda::ClassMeans<T>::forward(from_tuple<Means<T>>(problem), shares, scratch, copies, from_tuple<cuda::Stream>(stream));
+    const T* factor = in.address();
+    Fields given = in.items();
+    T* const gradients[3] = {given.address(), given.address(), given.empty() ? Address{} : given.address()};
+    const Index sizes[3] = {in.integer(), in.integer(), gradients[2] != nullptr};
+    return [=](cuda::Stream stream) { cuda::DirectRoute<T>::scale_gradients(factor, gradients, sizes, stream); };
   });
 }
 
-void means_backward(bool is_double, const MeansTuple& problem, Address shares, StreamTuple stream) {
-  with_real(is_double, [&](auto real) {
+Index means_forward(Fields in) {
+  return launch(in, [&](auto real) {
     using T = decltype(real);
-    cuda::ClassMeans<T>::backward(from_tuple<Means<T>>(problem), shares, from_tuple<cuda::Stream>(stream));
+    const Means<T> problem = read_means<T>(in.items());
+    T* shares = in.address();
+    double* scratch = in.address();
+    const Index copies = in.integer();
+    return [=](cuda::Stream stream) { cuda::ClassMeans<T>::forward(problem, shares, scratch, copies, stream); };
+  });
+}
+
+Index means_backward(Fields in) {
+  return launch(in, [&](auto real) {
+    using T = decltype(real);
+    const Means<T> problem = read_means<T>(in.items());
+    const T* shares = in.address();
+    return [=](cuda::Stream stream) { cuda::ClassMeans<T>::backward(problem, shares, stream); };
   });
 }
 
 }  // namespace
 
-// A launch blocks when the stream's queue is full, so these too release the GIL.
 void bind_gpu_prototypes(pybind11::module_& module) {
   module.attr("gpu_split_alignment") = cuda::kSplitAlignment;
-  module.def("gpu_direct_workspace", workspace_bytes<cuda::DirectRoute>);
-  module.def("gpu_direct", direct, WithoutGil());
-  module.def("gpu_split_workspace", workspace_bytes<cuda::SplitRoute>);
-  module.def("gpu_split", split, WithoutGil());
-  module.def("gpu_topk_gradients", topk_gradients, WithoutGil());
-  module.def("gpu_scale_gradients", scale_gradients, WithoutGil());
-  module.def("gpu_means", means_forward, WithoutGil());
-  module.def("gpu_means_backward", means_backward, WithoutGil());
+  def_with_fields<workspace_bytes<cuda::DirectRoute>>(module, "gpu_direct_workspace");
+  def_with_fields<direct>(module, "gpu_direct");
+  def_with_fields<workspace_bytes<cuda::SplitRoute>>(module, "gpu_split_workspace");
+  def_with_fields<split>(module, "gpu_split");
+  def_with_fields<topk_gradients>(module, "gpu_topk_gradients");
+  def_with_fields<scale_gradients>(module, "gpu_scale_gradients");
+  def_with_fields<means_forward>(module, "gpu_means");
+  def_with_fields<means_backward>(module, "gpu_means_backward");
 }
 
 }  // namespace lowshot
