@@ -49,16 +49,14 @@ def ready_shape(op: str, backend: str, queries: Any, prototypes: Any, scale: Any
     if is_compiling() or in_func_transform() or is_jit_tracing() or dispatch_mode_count():
         return None
     try:
-        # One expression is much quicker than a helper for each tensor.
+        # One flat expression is much quicker than a helper for each tensor.
         kind = (
-            op,
-            backend,
-            (type(queries), queries.shape, queries.dtype, queries.device, queries.is_contiguous(), queries.is_neg()),
-            (type(prototypes), prototypes.shape, prototypes.dtype, prototypes.device),
-            (prototypes.is_contiguous(), prototypes.is_neg()),
+            op, backend, type(scale) is float or (scale.shape, scale.dtype, scale.device, scale.is_neg()),
+            type(queries), queries.shape, queries.dtype, queries.device, queries.is_contiguous(), queries.is_neg(),
+            type(prototypes), prototypes.shape, prototypes.dtype, prototypes.device, prototypes.is_contiguous(),
+            prototypes.is_neg(),
             target is None or (target.shape, target.dtype, target.device, target.is_contiguous(), target.is_neg()),
-            type(scale) is float or (scale.shape, scale.dtype, scale.device, scale.is_neg()),
-        )
+        )  # fmt: skip
         return _shapes[kind]
     except KeyError:
         pass

@@ -307,3 +307,29 @@ def test_a_long_offset_class_keeps_its_digits_and_nan_stays_in_its_class(ops):
     found = ops.class_prototypes(x, labels, 2)
     torch.testing.assert_close(found[0].double(), expected, rtol=1.2e-7, atol=0)
     assert found.isnan().tolist() == [[False, False], [True, False]]
+
+
+@pytest.mark.parametrize("op", ["prototype_logits", "prototype_log_softmax", "prototype_cross_entropy"])
+def test_a_repeated_call_notices_what_has_changed(ops, op):
+    """Inputs that passed the checks once skip them later, so each of these must count as another kind."""
+    queries, prototypes, target = torch.randn(6, 6), torch.randn(6, 6), torch.arange(12)[::2] // 2
+    extras = [target.contiguous()] if op == "prototype_cross_entropy" else []
+    for change in (torch.clone, torch.clone, lambda x: x.T.contiguous().T, lambda x: torch._neg_view(-x), torch.Tensor.double):
+        for first, second in ((change, torch.clone), (torch.clone, change)):
+            assert_matches(
+                lambda q, p, f=first, s=second: getattr(ops, op)(f(q), s(p), *extras),
+                lambda q, p: getattr(oracles, op)(q, p, *extras),
+                *(queries, prototypes),
+            )
+    if extras:
+        for labels in (target, target.int()):
+            found = ops.prototype_cross_entropy(queries.requires_grad_(), prototypes, labels)
+            torch.testing.assert_close(found, oracles.prototype_cross_entropy(queries, prototypes, target).float())
+
+
+def test_a_loss_refuses_a_second_backward_unless_its_graph_was_kept(ops):
+    queries = torch.randn(6, 4, requires_grad=True)
+    loss = ops.prototype_cross_entropy(queries, torch.randn(3, 4), torch.arange(6) % 3)
+    (3 * loss).backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()

@@ -162,16 +162,17 @@ struct SplitHeads {
       const Quad<T> values = first >= classes ? Quad<T>{} : kept ? quad_at(kept + first) : with_units(first);
       Split<T>::store(out + first, arrays.padded_classes, kLowFirst, make_quad([&](int i) { return values[i] * factor; }));
     });
-    if (has_close_pairs) add_close_pairs(query, distances, weight);
+    if (has_close_pairs) add_close_pairs(query, distances, may_be_close, weight);
   }
 
   template <class Weight>
-  LOWSHOT_KERNEL void add_close_pairs(const Query& query, const T* distances, Weight weight) const {
+  LOWSHOT_KERNEL void add_close_pairs(const Query& query, const T* distances, bool in_this_warp, Weight weight) const {
     const Index dimensions = problem.shape.dimensions;
     const bool is_alone = group.lanes == kWarp;
     T* gradient = problem.query_gradient + query.row * dimensions;
     group.each(int(dimensions), [&](int k) { gradient[k] = 0; });
     if (!is_alone) sync_block();
+    if (!in_this_warp) return;
     each_close_pair(query, distances, [&](int c, int owner) {
       const int first = c / kQuad * kQuad;
       T value = 0;
