@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 # These come from the caller, and may be views that start anywhere.
-_UNALIGNED = ("weights", "upstream")
+_UNALIGNED = ("weights", "upstream", "x", "mask")
 
 
 def entry(function: Callable[..., None]) -> Any:
@@ -27,9 +27,9 @@ class RepeatedLaunch:
     Triton spends longer finding the compiled kernel than launching it, so that is done only once.
     """
 
-    def __init__(self, function: Any, programs: int, warps: int, stages: int = 1) -> None:
+    def __init__(self, function: Any, programs: int, warps: int, stages: int = 1, registers: int | None = None) -> None:
         self.function, self.grid = function, (programs, 1, 1)
-        self.options = {"num_warps": warps, "num_stages": stages}
+        self.options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
         self.compiled: Any = None
 
     def __call__(self, *arguments: Any) -> None:
@@ -40,11 +40,10 @@ class RepeatedLaunch:
             self.compiled = kernel[self.grid]
 
 
-def launch(function: Any, programs: int, first: Tensor, *arguments: Any, **constants: Any) -> None:
-    """On the device of `first` and its current stream. The grid has one axis, since only that one may be long."""
-    if programs:
-        with torch.cuda.device_of(first):
-            function[(programs,)](first, *arguments, **constants, num_stages=2)
+def aligned(tensor: Tensor) -> Tensor:
+    """One of our own buffers, laid out as it was allocated. A saved-tensor hook may have changed that."""
+    is_intact = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor if is_intact else tensor.clone(memory_format=torch.contiguous_format)
 
 
 @triton.jit

@@ -76,7 +76,7 @@ class OnDevice {
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(kBlockThreads, 1) run_kernel(const __grid_constant__ Kernel kernel) { kernel(Index(blockIdx.x)); }
+__global__ void __launch_bounds__(kBlockThreads, 2) run_kernel(const __grid_constant__ Kernel kernel) { kernel(Index(blockIdx.x)); }
 
 template <class Kernel>
 void launch(const Kernel& kernel, Stream stream, Index shared_bytes = 0) {

@@ -102,16 +102,13 @@ struct Beside {
 // A kernel that calls body(i) for each i in [0, count).
 template <class Body>
 struct Elementwise {
-  static constexpr int kPerThread = 4;
   Index count;
   Body body;
 
-  Index blocks() const { return ceil_div(count, kPerThread * kBlockThreads); }
+  Index blocks() const { return ceil_div(count, kBlockThreads); }
   LOWSHOT_KERNEL void operator()(Index block) const {
-    for (int turn = 0; turn < kPerThread; ++turn) {
-      const Index i = (block * kPerThread + turn) * kBlockThreads + thread_rank();
-      if (i < count) body(i);
-    }
+    const Index i = block * kBlockThreads + thread_rank();
+    if (i < count) body(i);
   }
 };
 

@@ -77,14 +77,14 @@ def distance_backward_in_torch(
     return factors.new_zeros(sets, *by_pair.shape[1:]).index_add(0, chosen.clamp(0, sets - 1), by_pair)
 
 
-def _matrix_outputs(rows: Tensor, _mask: Any, batch: list[int]) -> tuple[Tensor, Tensor]:
+def matrix_outputs(rows: Tensor, _mask: Any, batch: list[int]) -> tuple[Tensor, Tensor]:
     return rows.new_empty(*batch, rows.shape[2], rows.shape[2]), rows.new_empty(*batch, *rows.shape[1:])
 
 
-@kernel(_matrix_outputs)
+@kernel(matrix_outputs)
 def matrix_forward(rows: Tensor, mask: Tensor | None, batch: list[int]) -> tuple[Tensor, Tensor]:
     """Each set's covariance, and rows z with z' z as that covariance. Masked rows of z are zero."""
-    out, centred = _matrix_outputs(rows, None, batch)
+    out, centred = matrix_outputs(rows, None, batch)
     is_double, sets = rows.dtype == torch.float64, (*rows.shape, torch.get_num_threads())
     scratch = workspace(C.matrix_workspace(is_double, sets, False), rows)
     C.matrix_forward(is_double, sets, dense(rows), dense_or_none(mask), large(centred), large(out), scratch)

@@ -1,12 +1,17 @@
 """The masked, centred covariance in Triton."""
 
+import functools
+import math
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lowshot_ext._kernel import kernel
 from lowshot_ext._native import dense, dense_or_none
-from lowshot_ext._triton import dot, entry, launch, load_tile, store_tile, tile_count, tile_of
+from lowshot_ext._triton import RepeatedLaunch, aligned, dot, entry, load_tile, store_tile, tile_count, tile_of
+from lowshot_ext.covariance.native import matrix_outputs
 
 _TILE, _STEP = 64, 32
 
@@ -64,6 +69,7 @@ def _gram(
 @entry
 def _multiply(
     z: tl.tensor,
+    mask: tl.tensor,
     square: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
@@ -71,6 +77,7 @@ def _multiply(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
+    """z times a square matrix, over the root of the count of valid rows."""
     which, i, j = tile_of(rows, dimensions, TILE, TILE)
     z += which * rows * dimensions
     square += which * dimensions * dimensions
@@ -78,50 +85,47 @@ def _multiply(
     for start in range(0, dimensions, STEP):
         k = start + tl.arange(0, STEP)
         total = dot(load_tile(z, i, k, rows, dimensions), load_tile(square, k, j, dimensions, dimensions), total)
-    store_tile(out + which * rows * dimensions, i, j, rows, dimensions, total)
+    count = rows + tl.zeros((), tl.int32)
+    if mask is not None:
+        counts = tl.zeros((16 * TILE,), tl.int32)
+        for start in range(0, rows, 16 * TILE):
+            counts += _valid(mask, which * rows, start + tl.arange(0, 16 * TILE), rows).to(tl.int32)
+        count = tl.maximum(tl.sum(counts), 1)
+    scale = (1 / tl.sqrt(count.to(tl.float64))).to(total.dtype)
+    store_tile(out + which * rows * dimensions, i, j, rows, dimensions, total * scale)
 
 
-def _like_rows(rows: Tensor, _other: object) -> Tensor:
-    return rows.new_empty(rows.shape)
+@functools.lru_cache(256)
+def _launches(sets: int, rows: int, dimensions: int, dtype: torch.dtype, *_variant: object) -> tuple[RepeatedLaunch, ...]:
+    """For centring, the product, and the backward product. Each device and kind of mask needs its own."""
+    warps = 8 if dtype == torch.float64 else 4  # With fewer, float64's tiles would spill.
+    return (
+        RepeatedLaunch(_centre, tile_count(sets, 1, dimensions, 1, _TILE // 2), warps, stages=2),
+        RepeatedLaunch(_gram, tile_count(sets, dimensions, dimensions, _TILE, _TILE), warps, stages=2),
+        RepeatedLaunch(_multiply, tile_count(sets, rows, dimensions, _TILE, _TILE), warps, stages=2),
+    )
 
 
-def _squares(centred: Tensor) -> Tensor:
-    return centred.new_empty(*centred.shape[:-2], centred.shape[-1], centred.shape[-1])
-
-
-@kernel(_like_rows)
-def centre_rows(rows: Tensor, mask: Tensor | None) -> Tensor:
-    """Rows z with z' z as their covariance, centred in float64. Masked rows are zero."""
-    out, (sets, count, dimensions) = _like_rows(rows, mask), rows.shape
-    programs = tile_count(sets, 1, dimensions, 1, _TILE // 2)
-    launch(_centre, programs, dense(rows), dense_or_none(mask), out, count, dimensions, _TILE)
-    return out
-
-
-@kernel(_squares)
-def gram(centred: Tensor) -> Tensor:
-    out, (*batch, count, dimensions) = _squares(centred), centred.shape
-    programs = tile_count(centred.shape[: len(batch)].numel(), dimensions, dimensions, _TILE, _TILE)
-    launch(_gram, programs, dense(centred), out, count, dimensions, _TILE, _STEP)
-    return out
-
-
-@kernel(_like_rows)
-def multiply(centred: Tensor, square: Tensor) -> Tensor:
-    out = _like_rows(centred, square)
-    programs = tile_count(*centred.shape, _TILE, _TILE)  # type: ignore[call-arg]
-    launch(_multiply, programs, dense(centred), dense(square), out, *centred.shape[1:], _TILE, _STEP)
-    return out
-
-
+@kernel(matrix_outputs)
 def matrix_forward(rows: Tensor, mask: Tensor | None, batch: list[int]) -> tuple[Tensor, Tensor]:
-    centred = centre_rows(rows, mask).view(*batch, *rows.shape[1:])
-    return gram(centred), centred
+    """Each set's covariance, and rows z with z' z as that covariance, centred in float64. Masked rows of z are zero."""
+    out, centred = matrix_outputs(rows, mask, batch)
+    sets, count, dimensions = rows.shape
+    centre, gram, _ = _launches(sets, count, dimensions, rows.dtype, rows.device, mask is None)
+    if sets:
+        with torch.cuda.device_of(rows):
+            centre(dense(rows), dense_or_none(mask), centred, count, dimensions, _TILE)
+            gram(centred, out, count, dimensions, _TILE, _STEP)
+    return out, centred
 
 
+@kernel(lambda centred, *_: centred.new_empty(centred.shape))
 def matrix_backward(centred: Tensor, mask: Tensor | None, upstream: Tensor) -> Tensor:
-    *_, rows, dimensions = centred.shape
-    both = (upstream + upstream.mT).reshape(-1, dimensions, dimensions)
-    gradient = multiply(centred.view(-1, rows, dimensions), both)
-    scale = rows**-0.5 if mask is None else mask.sum(-1).clamp(min=1).to(gradient.dtype).rsqrt()[:, None, None]
-    return gradient.mul_(scale).view(centred.shape)
+    *batch, count, dimensions = centred.shape
+    sets, gradient = math.prod(batch), centred.new_empty(centred.shape)
+    *_, multiply = _launches(sets, count, dimensions, centred.dtype, centred.device, mask is None)
+    both = torch.add(upstream, upstream.mT, out=upstream.new_empty(upstream.shape))
+    if sets:
+        with torch.cuda.device_of(centred):
+            multiply(aligned(centred), dense_or_none(mask), both, gradient, count, dimensions, _TILE, _STEP)
+    return gradient

@@ -12,7 +12,7 @@ from lowshot_ext._kernel import kernel
 from lowshot_ext._native import dense
 from lowshot_ext._threads import in_clean_thread
 from lowshot_ext._torch_compat import join_flat, split_flat
-from lowshot_ext._triton import RepeatedLaunch
+from lowshot_ext._triton import RepeatedLaunch, aligned
 from lowshot_ext._validation import as_dtype, ceil_div, round_up, working_dtype
 from lowshot_ext.orthogonality import triton_basis, triton_products, triton_scales
 from lowshot_ext.orthogonality.geometry import layer_shapes
@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-_SMALL_TILES, _FLOAT64_TILES = Tiling(64, 64, 4, 3), Tiling(32, 16, 4, 2)
+_SMALL_TILES, _FLOAT64_TILES = Tiling(64, 32, 4, 4), Tiling(32, 16, 4, 2)
 _LARGE_TILES = Tiling(128, 32, 8, 3)
 _HOPPER_LARGE_TILES = Tiling(128, 64, 8, 3)  # These need more shared memory than other cards have.
 _LEAST_WORK_FOR_LARGE_TILES = 2e9
@@ -65,7 +65,8 @@ class _Network:
         self.choose_scales = RepeatedLaunch(triton_scales.choose_scales, self.count, warps=1)
         self.add_up = RepeatedLaunch(triton_scales.add_up, self.count, warps=4)
         self.to_planes = RepeatedLaunch(triton_basis.to_planes, len(plan.patches), warps=4)
-        self.from_planes = RepeatedLaunch(triton_basis.from_planes, len(plan.patches), warps=8)
+        # Given no limit, the assembler aims for fewer registers of its own accord, and spills to get there.
+        self.from_planes = RepeatedLaunch(triton_basis.from_planes, len(plan.patches), warps=4, registers=128)
         self.residuals = RepeatedLaunch(triton_products.residuals, self.sum_count, tiling.warps, tiling.stages)
         self.gradients = RepeatedLaunch(triton_products.gradients, len(plan.gradient_tasks), tiling.warps, tiling.stages)
         self.tile_sizes = (tiling.side, tiling.step)
@@ -135,7 +136,7 @@ def flat_gradient(
     upstream = upstream.resolve_neg()
     stride = upstream.stride(0) if upstream.dim() else 0
     with torch.cuda.device_of(flat):
-        network.from_planes(dense(flat), upstream, stride, by_plane, gradient, scales, *network.basis)
+        network.from_planes(dense(flat), upstream, stride, aligned(by_plane), gradient, aligned(scales), *network.basis)
     return gradient
 
 

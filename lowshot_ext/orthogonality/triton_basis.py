@@ -127,40 +127,19 @@ def to_planes(
 
 
 @triton.jit
-def _store_gradient(
-    gradient: tl.tensor, weights: tl.tensor, at: tl.tensor, inside: tl.tensor, values: tl.tensor, factors: tl.tuple
-) -> None:
+def _finished(weights: tl.tensor, inside: tl.tensor, values: tl.tensor, factors: tl.tuple) -> tl.tensor:
     outer, along = factors
     # Only the scale-free form needs the weight, so the usual one does not read it.
-    weight = tl.load(weights + at, tl.where(inside, along, 0) != 0, 0)
-    tl.store(gradient + at, (values - along * weight) * outer, inside)
+    return (values - along * tl.load(weights, tl.where(inside, along, 0) != 0, 0)) * outer
 
 
 @triton.jit
-def _copy_from_plane(gradient: tl.tensor, weights: tl.tensor, plane: tl.tensor, factors: tl.tuple, places: tl.tuple) -> None:
-    place, source, in_plane, in_weight = places
-    _store_gradient(gradient, weights, source, in_weight, tl.load(plane + place, in_plane), factors)
-
-
-@triton.jit
-def _store_tap(
-    gradient: tl.tensor,
-    weights: tl.tensor,
-    source: tl.tensor,
-    offset_at: tl.tensor,
-    in_weight: tl.tensor,
-    values: tl.tensor,
-    factors: tl.tuple,
+def _copy_from_plane(
+    gradient: tl.tensor, weights: tl.tensor, plane: tl.tensor, factors: tl.tuple, places: tl.tuple
 ) -> None:
-    offset = tl.load(offset_at)
-    _store_gradient(gradient, weights, source + offset, in_weight & (offset >= 0), values, factors)
-
-
-@triton.jit
-def _side_by_side(columns: tl.tuple) -> tl.tensor:
-    """[cells, 8] from the first eight columns. A join adds the fastest axis."""
-    pairs = [tl.join(columns[t], columns[t + 4]) for t in (0, 1, 2, 3)]
-    return tl.reshape(tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3])), (_CELLS, 8))
+    place, source, in_plane, in_weight = places
+    values = _finished(weights + source, in_weight, tl.load(plane + place, in_plane), factors)
+    tl.store(gradient + source, values, in_weight)
 
 
 @entry
@@ -195,14 +174,19 @@ def from_planes(
         transform, stride = transforms + tl.load(layer + TRANSFORM_AT), tl.cdiv(count, _BUNDLE) * _BUNDLE
         for first in range(0, taps, _BUNDLE):
             sums = [tl.zeros((_CELLS,), gradient.dtype.element_ty) for _ in (0, 1, 2, 3, 4, 5, 6, 7, 8)]
-            for plane in tl.range(0, count, loop_unroll_factor=5):
-                value, column = tl.load(by_plane + plane * size + place, in_plane, 0), transform + plane
-                sums = [sums[t] + value * tl.load(column + (first + t) * stride) for t in (0, 1, 2, 3, 4, 5, 6, 7, 8)]
-            if field(layer, CHANNEL_STRIDE) == 1:
-                for t in tl.static_range(8):
-                    _store_tap(gradient, weights, source, own_offsets + first + t, in_weight, sums[t], factors)
-            else:
-                # Here a cell's taps are neighbours in memory, so neighbouring threads should write them.
-                by_tap, values = own_offsets[:, None] + first + tl.arange(0, 8)[None, :], _side_by_side(sums)
-                _store_tap(gradient, weights, source[:, None], by_tap, in_weight[:, None], values, factors)
-            _store_tap(gradient, weights, source, own_offsets + first + 8, in_weight, sums[8], factors)
+            for plane in range(0, count, _BUNDLE):
+                given = [
+                    tl.load(by_plane + (plane + p) * size + place, in_plane & (plane + p < count), 0)
+                    for p in (0, 1, 2, 3, 4, 5, 6, 7, 8)
+                ]
+                for p in tl.static_range(_BUNDLE):
+                    column = transform + first * stride + plane + p
+                    sums = [sums[t] + given[p] * tl.load(column + t * stride) for t in (0, 1, 2, 3, 4, 5, 6, 7, 8)]
+            # All loads come before the first store, since the compiler will not move them past one.
+            found = [tl.load(own_offsets + first + t) for t in (0, 1, 2, 3, 4, 5, 6, 7, 8)]
+            sums = [
+                _finished(weights + source + found[t], in_weight & (found[t] >= 0), sums[t], factors)
+                for t in (0, 1, 2, 3, 4, 5, 6, 7, 8)
+            ]
+            for t in tl.static_range(_BUNDLE):
+                tl.store(gradient + source + found[t], sums[t], in_weight & (found[t] >= 0))

@@ -17,10 +17,11 @@ from lowshot_ext._torch_compat import stream_of
 from lowshot_ext._validation import ceil_div, round_up
 from lowshot_ext.prototypes.problem import LOGITS, TOPK, Means, Problem, Shape
 
-_CHUNK_CELLS = 1 << 26  # Larger chunks beat those that fit the L2 cache, because launches cost more than the traffic.
+# A cell is a pair, or a value of an operand, and takes up to 12 bytes. So a chunk uses under 4% of the card's memory.
+_MEMORY_PER_CELL = 320
 _LONGEST_SUM = 1024  # Tensor cores truncate as they add, so longer sums would drift.
 _MOST_SELECTED = 32  # Beyond this, a pass for each neighbour loses to torch.topk.
-_MOST_SCANNED_ROWS = 1024
+_MOST_SCANNED_ROWS = 512
 _OPERANDS, _HEAD, _QUERY_GRADIENT, _PROTOTYPE_GRADIENT = range(4)
 
 Chunk = tuple[int, int, int, int]  # the first episode and their count, then the first query and their count
@@ -33,29 +34,34 @@ class _Plan(NamedTuple):
 
 
 def _products_pay(shape: Shape) -> bool:
-    """Products cost more launches, and passes over both operands. The constants are an H100's, in pair-dimensions."""
+    """Products cost more launches, and passes over both operands. The constants are an H100's, in differences."""
     episodes, queries, classes, dimensions = shape
-    overhead = 3e8 + episodes * (24 * queries + 36 * classes) * dimensions
-    return dimensions >= 16 and episodes * queries * classes * dimensions > overhead
+    launches, passes = 2.5e8, episodes * (16 * queries + 24 * classes) * dimensions
+    return dimensions >= 16 and episodes * queries * classes * dimensions > max(launches, passes)
 
 
-def _chunks(shape: Shape, operand_width: int) -> list[Chunk]:
+def _most_cells(device: int) -> int:
+    """Large chunks beat those that fit the L2 cache, because launches cost more than the traffic."""
+    return min(1 << 28, torch.cuda.get_device_properties(device).total_memory // _MEMORY_PER_CELL)
+
+
+def _chunks(shape: Shape, operand_width: int, device: int) -> list[Chunk]:
     """`operand_width` is how many values each query and prototype needs beside its pairs."""
     episodes, queries, classes, _ = shape
-    per_query = classes + operand_width
-    together = _CHUNK_CELLS // (queries * per_query + 2 * classes * operand_width)
+    per_query, most = classes + operand_width, _most_cells(device)
+    together = most // (queries * per_query + 2 * classes * operand_width)
     if together:
         return [(first, min(together, episodes - first), 0, queries) for first in range(0, episodes, together)]
-    size = ceil_div(queries, ceil_div(queries * per_query, _CHUNK_CELLS))
+    size = ceil_div(queries, ceil_div(queries * per_query, most))
     firsts = range(0, queries, size)
     return [(episode, 1, first, min(size, queries - first)) for episode in range(episodes) for first in firsts]
 
 
 @functools.lru_cache(256)
-def _plan(shape: Shape, is_double: bool, gradients: bool, as_if_large: bool, deterministic: bool) -> _Plan:
+def _plan(shape: Shape, is_double: bool, device: int, gradients: bool, as_if_large: bool, deterministic: bool) -> _Plan:
     # The products' close pairs add to the gradients atomically.
     by_products = (as_if_large or _products_pay(shape)) and not (deterministic and gradients)
-    chunks = _chunks(shape, shape[3] if by_products else 0)
+    chunks = _chunks(shape, shape[3] if by_products else 0, device)
     measure = C.gpu_split_workspace if by_products else C.gpu_direct_workspace
     size = max(measure(is_double, shape, chunk, gradients) for chunk in (chunks[0], chunks[-1]))
     return _Plan(by_products, chunks, size // (8 if is_double else 4))
@@ -133,7 +139,7 @@ def _many_neighbours(problem: Problem) -> None:
     assert problem.nearest is not None
     by_query = [array.view(episodes, queries, -1) for array in (problem.queries, problem.out, problem.nearest)]
     all_prototypes = problem.prototypes.view(episodes, classes, dimensions)
-    for first_episode, count, first, rows in _chunks(problem.shape, 0):
+    for first_episode, count, first, rows in _chunks(problem.shape, 0, problem.queries.get_device()):
         chosen = slice(first_episode, first_episode + count)
         part, out, nearest = (array[chosen, first : first + rows] for array in by_query)
         distances = part.new_empty(count, rows, classes)
@@ -143,20 +149,20 @@ def _many_neighbours(problem: Problem) -> None:
 
 def run(problem: Problem) -> None:
     queries, backward = problem.queries, problem.gradients is not None
-    is_double = queries.dtype is torch.float64
+    is_double, stream = queries.dtype is torch.float64, stream_of(queries)
     if problem.head == TOPK and backward:
-        class_sums = torch.empty_like(problem.prototypes, dtype=torch.float64)
-        C.gpu_topk_gradients(is_double, stream_of(queries), problem, class_sums)
-        return None
-    if problem.k > _MOST_SELECTED:
-        return _many_neighbours(problem)
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    by_products, chunks, size = _plan(problem.shape, is_double, backward, _sizing.override.as_if_large, deterministic)
-    workspace = queries.new_empty(size)
-    if by_products:
-        return _by_products(problem, chunks, workspace)
-    for chunk in chunks:
-        C.gpu_direct(is_double, stream_of(queries), problem, chunk, workspace)
+        C.gpu_topk_gradients(is_double, stream, problem, torch.empty_like(problem.prototypes, dtype=torch.float64))
+    elif problem.k > _MOST_SELECTED:
+        _many_neighbours(problem)
+    else:
+        switches = (_sizing.override.as_if_large, torch.are_deterministic_algorithms_enabled())
+        by_products, chunks, size = _plan(problem.shape, is_double, stream[0], backward, *switches)
+        workspace = queries.new_empty(size)
+        if by_products:
+            _by_products(problem, chunks, workspace)
+        else:
+            for chunk in chunks:
+                C.gpu_direct(is_double, stream, problem, chunk, workspace)
 
 
 def scale_in_place(gradients: Sequence[Tensor], upstream: Tensor) -> None:

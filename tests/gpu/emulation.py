@@ -60,6 +60,7 @@ def simulate_cuda(patch):
     """Sends the prototype ops on CPU tensors to their CUDA kernels, for as long as `patch` lasts."""
     patch.setitem(native.RUNNERS, True, native_cuda)
     patch.setattr(native_cuda, "C", simulated_cuda())
+    patch.setattr(native_cuda, "_most_cells", lambda device: 1 << 26)
     patch.setattr(native_cuda, "stream_of", lambda tensor: (0, 0))
     patch.setattr(
         native_cuda, "product_of_halves", lambda a, b: torch.from_numpy(tensor_core_product(a.numpy(), b.numpy()))

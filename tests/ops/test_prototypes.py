@@ -100,6 +100,22 @@ def test_distances_are_never_negative(ops, dtype, classes):
     assert logits.diagonal().min() > -1e-7
 
 
+@pytest.mark.parametrize("spread", [0.3, 1e-2, 1e-5])
+@pytest.mark.parametrize("twins", [False, True])
+def test_queries_that_lie_at_their_prototypes(ops, spread, twins):
+    """As late in training. With twins, each query has two close prototypes, whose weights nearly cancel."""
+    prototypes, target = torch.randn(60, 48), torch.arange(300) % 60
+    if twins:
+        prototypes[30:] = prototypes[:30] + spread * torch.randn(30, 48)
+    queries = prototypes[target] + spread * torch.randn(300, 48)
+    scale = 0.02 / spread**2 if twins else 0.04
+    assert_matches(
+        lambda q, p: ops.prototype_cross_entropy(q, p, target, scale),
+        lambda q, p: oracles.prototype_cross_entropy(q, p, target, scale),
+        *(queries, prototypes),
+    )
+
+
 def test_two_distant_clusters(ops):
     queries, prototypes = (torch.randn(rows, 20) + 300 * (torch.arange(rows)[:, None] % 2) for rows in (30, 40))
     target = torch.arange(30)
@@ -220,11 +236,11 @@ def test_long_rows_and_columns(ops, shape):
 def test_gpu_chunks_of_episodes_and_of_queries(ops, monkeypatch, shape):
     if ops.backend != "kernel":
         pytest.skip("only the GPU's kernels work in chunks")
-    monkeypatch.setattr(native_cuda, "_CHUNK_CELLS", 900 if ops.large or shape[0] == 2 else 100)
-    monkeypatch.setattr(native_cuda, "_MOST_SELECTED", 2 * (shape[0] == 2) or 3)
+    monkeypatch.setattr(native_cuda, "_most_cells", lambda device: 900 if ops.large or shape[0] == 2 else 100)
+    monkeypatch.setattr(native_cuda, "_MOST_SELECTED", 2 if shape[0] == 2 else 3)
     monkeypatch.setattr(native_cuda, "_plan", native_cuda._plan.__wrapped__)
     episodes, rows, classes, dimensions = shape
-    assert len(native_cuda._plan(shape, False, True, ops.large, False).chunks) > 2
+    assert len(native_cuda._plan(shape, False, 0, True, ops.large, False).chunks) > 2
     queries, prototypes = torch.randn(episodes, rows, dimensions), torch.randn(episodes, classes, dimensions)
     queries[:, -1] = prototypes[:, 2] + 0.01
     for reduction in ("mean", "none"):

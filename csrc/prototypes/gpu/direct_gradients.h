@@ -84,7 +84,7 @@ struct DirectGradient {
       for (int k = 0; k < kQuad; ++k) body(i, k);
   }
 
-  // Own rows past the edge repeat the last one. Each turn loads for the next before it adds, which hides the wait.
+  // Own rows past the edge repeat the last one.
   LOWSHOT_KERNEL void add_others(Quad<T> (&sums)[kRows], Index episode, Index part, Index first_own, int rows, int column) const {
     const int width = int(dimensions), step = warps * kWarp >> lowest_bit(lanes);
     Quad<T> mine[kRows];
@@ -95,23 +95,33 @@ struct DirectGradient {
     const Index first = begin + (Group{lanes}.place_in_block() & (step - 1));
     const T* their_row = other + (episode * others + first) * dimensions;
     const T* their_weights = weights + episode * owns * others + first_own * own_stride + first * other_stride;
-    struct Other {
-      Quad<T> position;
-      T weights[kRows];
-    };
-    auto load_next = [&] {
-      Other loaded{load_quad(their_row, column, width), {}};
-      for (int i = 0; i < kRows; ++i) loaded.weights[i] = read_only(their_weights + lesser(i, rows - 1) * int(own_stride));
-      their_row += step * dimensions, their_weights += step * other_stride;
-      return loaded;
+    auto add = [&](Quad<T> position, auto weight_of) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        const T weight = weight_of(i);
+        for (int k = 0; k < kQuad; ++k) sums[i][k] += weight * (mine[i][k] - position[k]);
+      }
     };
     int left = int(end - first);
-    Other next = left > 0 ? load_next() : Other{};
+    if (lanes < kWarp) {
+      LOWSHOT_ROLLED
+      for (; left > 0; left -= step, their_row += step * dimensions, their_weights += step * other_stride)
+        add(load_quad(their_row, column, width), [&](int i) { return read_only(their_weights + lesser(i, rows - 1) * own_stride); });
+      return;
+    }
+    // The whole warp has the same others. It loads several at once, with one of their weights in each lane.
+    constexpr int kAtOnce = 16 / sizeof(T);
+    const int loaded_other = lane_rank() / kRows % kAtOnce;
+    their_weights += lesser(lane_rank() % kRows, rows - 1) * own_stride + loaded_other * step * other_stride;
     LOWSHOT_ROLLED
-    for (; left > 0; left -= step) {
-      const Other current = next;
-      if (left > step) next = load_next();
-      each_cell([&](int i, int k) { sums[i][k] += current.weights[i] * (mine[i][k] - current.position[k]); });
+    for (; left > 0; left -= kAtOnce * step, their_row += kAtOnce * step * dimensions, their_weights += kAtOnce * step * other_stride) {
+      const T loaded_weight = loaded_other * step < left ? read_only(their_weights) : 0;
+      Quad<T> positions[kAtOnce];
+#pragma unroll
+      for (int n = 0; n < kAtOnce; ++n) positions[n] = load_quad(their_row + (n * step < left ? n * step * dimensions : 0), column, width);
+#pragma unroll
+      for (int n = 0; n < kAtOnce; ++n)
+        if (n * step < left) add(positions[n], [&](int i) { return shuffle(loaded_weight, n * kRows + i); });
     }
   }
 

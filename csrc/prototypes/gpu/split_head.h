@@ -1,7 +1,7 @@
 // From a query's products to its distances, its head, and its split weights.
 //
 // The expanded square cancels for a pair that is close beside its distance from the centre. Such a
-// pair's distance and gradient are made by plain differences instead.
+// pair's distance is made by plain differences instead, and so is its gradient where that could cancel too.
 #pragma once
 
 #include "prototypes/gpu/split_operands.h"
@@ -54,16 +54,24 @@ struct SplitHeads {
     const Query query{episode, row, work.query_scales.norms[row], work.query_scales.units[row],
                       work.prototype_scales.norms + episode * width, work.prototype_scales.units + episode * width};
     // Backward from kept distances has to find out for itself whether any pair is close.
-    bool any_close = true;
-    const T* distances = arrays.products ? find_distances(query, any_close) : problem.distances + row * shape.classes;
-    RowHead<T>(problem, group, row, true, distances).run([&](auto weight) { store_weights(query, distances, any_close, weight, weights); });
+    bool may_be_close = true;
+    const T* distances = problem.distances + row * shape.classes;
+    if (arrays.products) {
+      int close_pairs = 0;
+      distances = find_distances(query, close_pairs);
+      // A softmax's weights sum to zero. So one close pair never outweighs the far ones, whose terms hide its rounding.
+      may_be_close = weights && close_pairs > 0;
+      if (weights && problem.head != Head::logits) may_be_close &= group.sum(lane_rank() == 0 ? close_pairs : 0) > 1;
+    }
+    RowHead<T>(problem, group, row, true, distances).run([&](auto weight) { store_weights(query, distances, may_be_close, weight, weights); });
   }
 
   // Calls body(c, owner) with the whole warp for each close class, where lane `owner` has class c in its quads.
+  // It looks in [begin, end), where `begin` is a whole number of the group's steps.
   template <class Body>
-  LOWSHOT_KERNEL void each_close_pair(const Query& query, const T* distances, Body body) const {
+  LOWSHOT_KERNEL void each_close_pair(const Query& query, const T* distances, int begin, int end, Body body) const {
     const int classes = int(problem.shape.classes);
-    for (int first = kQuad * (group.rank() - lane_rank()); first < classes; first += kQuad * group.lanes) {
+    for (int first = kQuad * (group.rank() - lane_rank()) + begin; first < lesser(classes, end); first += kQuad * group.lanes) {
       const int own = first + kQuad * lane_rank();
       unsigned mine = 0;
       if (own < classes) {
@@ -77,38 +85,45 @@ struct SplitHeads {
     }
   }
 
-  // Calls body(k, q[k] - p[k]) for this lane's share of the dimensions.
-  template <class Body>
-  LOWSHOT_KERNEL void each_gap(const Query& query, int c, Body body) const {
-    const Index dimensions = problem.shape.dimensions;
-    const T* own = problem.queries + query.row * dimensions;
-    const T* other = problem.prototypes + (query.episode * problem.shape.classes + c) * dimensions;
-    Group{kWarp}.each(int(dimensions), [&](int k) { body(k, read_only(own + k) - read_only(other + k)); });
+  LOWSHOT_KERNEL const T* query_row(const Query& query) const { return problem.queries + query.row * problem.shape.dimensions; }
+  LOWSHOT_KERNEL Index prototype_at(const Query& query, int c) const { return (query.episode * problem.shape.classes + c) * problem.shape.dimensions; }
+
+  LOWSHOT_KERNEL T direct_distance(const Query& query, int c) const {
+    const int dimensions = int(problem.shape.dimensions);
+    const T *own = query_row(query), *other = problem.prototypes + prototype_at(query, c);
+    T sum = 0;
+    auto load = [&](int first) { return load_quad(own, first, dimensions); };
+    Group{kWarp}.each_loaded_quad<4>(dimensions, load, [&](int first, Quad<T> position) {
+      const Quad<T> theirs = load_quad(other, first, dimensions);
+      for (int k = 0; k < kQuad; ++k) sum += (position[k] - theirs[k]) * (position[k] - theirs[k]);
+    });
+    return Group{kWarp}.sum(sum);
   }
 
-  // `any_close` says whether this warp has a close pair.
-  LOWSHOT_KERNEL const T* find_distances(const Query& query, bool& any_close) const {
+  // Also counts this warp's close pairs.
+  LOWSHOT_KERNEL const T* find_distances(const Query& query, int& close_pairs) const {
     const int classes = int(problem.shape.classes);
     T* products = static_cast<T*>(arrays.products) + query.row * arrays.padded_classes;
     T* distances = fits_shared ? reinterpret_cast<T*>(shared_memory() + Group::kSharedBytes + group.place_in_block() * row_bytes) : products;
     const T factor = -2 * query.unit;
-    any_close = false;
+    int first_close = classes, last_close = 0;
     auto load = [&](int first) { return quad_at(products + first); };
     group.each_loaded_quad<4>(classes, load, [&](int first, Quad<T> product) {
       const Quad<T> norms = quad_at(query.prototype_norms + first), units = quad_at(query.prototype_units + first);
       const Quad<T> found = make_quad([&](int i) { return query.norm + norms[i] + product[i] * units[i] * factor; });
       const Quad<bool> close = query.are_close(first, found);
-      for (int i = 0; i < kQuad; ++i) any_close |= close[i] && first + i < classes;
+      if (close[0] | close[1] | close[2] | close[3]) first_close = lesser(first_close, first), last_close = first;
       quad_at(distances + first) = found;
     });
-    any_close = ballot(any_close);
-    if (any_close)
-      each_close_pair(query, distances, [&](int c, int owner) {
-        T sum = 0;
-        each_gap(query, c, [&](int, T gap) { sum += gap * gap; });
-        sum = Group{kWarp}.sum(sum);
-        if (lane_rank() == owner) distances[c] = sum;
+    if (ballot(first_close < classes)) {
+      const Group warp{kWarp};
+      const int step = kQuad * group.lanes, begin = warp.least(first_close) & -step, end = warp.most(last_close) + 1;
+      each_close_pair(query, distances, begin, end, [&](int c, int owner) {
+        const T distance = direct_distance(query, c);
+        if (lane_rank() == owner) distances[c] = distance;
+        ++close_pairs;
       });
+    }
     if (problem.distances)
       group.each_quad(classes, [&](int first) { store_quad(problem.distances + query.row * classes, first, classes, quad_at(distances + first)); });
     return distances;
@@ -173,7 +188,7 @@ struct SplitHeads {
     group.each(int(dimensions), [&](int k) { gradient[k] = 0; });
     if (!is_alone) sync_block();
     if (!in_this_warp) return;
-    each_close_pair(query, distances, [&](int c, int owner) {
+    each_close_pair(query, distances, 0, int(problem.shape.classes), [&](int c, int owner) {
       const int first = c / kQuad * kQuad;
       T value = 0;
       if (lane_rank() == owner) {
@@ -182,11 +197,12 @@ struct SplitHeads {
       }
       value = shuffle(value, owner);
       if (value == 0) return;
-      double* class_sums = work.class_sums + (query.episode * problem.shape.classes + c) * dimensions;
-      each_gap(query, c, [&](int k, T gap) {
-        if (is_alone) gradient[k] += value * gap;
-        else atomic_add(gradient + k, value * gap);
-        atomic_add(class_sums + k, -double(value * gap));
+      const Index at = prototype_at(query, c);
+      Group{kWarp}.each(int(dimensions), [&](int k) {
+        const T pull = value * (read_only(query_row(query) + k) - read_only(problem.prototypes + at + k));
+        if (is_alone) gradient[k] += pull;
+        else atomic_add(gradient + k, pull);
+        atomic_add(work.class_sums + at + k, -double(pull));
       });
     });
   }
