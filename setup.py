@@ -59,7 +59,9 @@ def find_nvcc() -> str | None:
     folders = [*(f"{folder}/nvidia/cu13/bin" for folder in sys.path), "/usr/local/cuda/bin"]
     found = chosen_nvcc() or shutil.which("nvcc", path=os.pathsep.join(folders))
     if not found and os.environ.get("LOWSHOT_CUDA") == "1":
-        sys.exit(f"LOWSHOT_CUDA=1, but nvcc was not found. Put it on the PATH, or `pip install '{COMPILER_FROM_PYPI}'`.")
+        sys.exit(
+            f"LOWSHOT_CUDA=1, but nvcc was not found. Put it on the PATH, or `pip install '{COMPILER_FROM_PYPI}'`."
+        )
     return found
 
 
@@ -72,7 +74,7 @@ def architectures(nvcc: str) -> list[int]:
 
 
 def architecture_flags(numbers: list[int]) -> list[str]:
-    """Machine code for each, from one translation to PTX. That PTX is kept, and the driver compiles it for newer cards."""
+    """Machine code for each, from one translation to PTX. That PTX is kept for the driver to use on other cards."""
     codes = ",".join(f"sm_{number}" for number in numbers)
     return [f"--gpu-architecture=compute_{numbers[0]}", f"--gpu-code={codes},compute_{numbers[0]}"]
 

@@ -112,7 +112,9 @@ def check(steps: Steps, timings: Path, device: str, features: str | None) -> Non
 def commit() -> str | None:
     """The checkout's commit, marked if it has changes."""
     command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-    found = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False) if shutil.which("git") else None
+    found = (
+        subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False) if shutil.which("git") else None
+    )
     return found.stdout.strip() or None if found else None
 
 

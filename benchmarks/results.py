@@ -27,9 +27,14 @@ def fastest(ways: dict[str, dict[str, float]]) -> tuple[str, float]:
     return name, ways[name]["ms"]
 
 
+def our_time(row: Row) -> float:
+    """The default backend's. A GPU's results in format 1 name each backend instead."""
+    return row["ours"][OURS]["ms"] if OURS in row["ours"] else fastest(row["ours"])[1]
+
+
 def speedup(row: Row) -> float:
     """Of the default backend over the fastest baseline."""
-    return fastest(row["baselines"])[1] / row["ours"][OURS]["ms"]
+    return fastest(row["baselines"])[1] / our_time(row)
 
 
 def _sweep_name(row: Row) -> str:
@@ -41,7 +46,7 @@ def table(rows: list[Row]) -> str:
     for row in (row for row in rows if row["suite"] not in SWEEPS):
         lines.append(f"\n{row['op']}: {row['work']}")
         for way, found in (row["ours"] | row["baselines"] | row["floors"]).items():
-            ratio = found["ms"] / row["ours"][OURS]["ms"]
+            ratio = found["ms"] / our_time(row)
             line = f"  {way:28}{found['ms']:10.4g} ms{found['peak_mb']:10.2f} MB{ratio:8.2f}x our time"
             line += f"  error {found['error']:.0e}" if "error" in found else ""
             line += f"  card {found['card_ms']} ms, {found['launches']} launches" if "card_ms" in found else ""

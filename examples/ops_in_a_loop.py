@@ -16,7 +16,7 @@ torch.manual_seed(0)
 pixels, digits = map(torch.tensor, load_digits(return_X_y=True))
 images = torch.stack([pixels[digits == digit][:170] for digit in range(10)]).float().view(10, 170, 1, 8, 8) / 16
 network = nn.Sequential(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3, 2), nn.Flatten())
-penalty, optimiser = OrthogonalityPenalty(network), torch.optim.Adam(network.parameters(), 3e-3)
+penalty, optimiser = OrthogonalityPenalty(network, scale_free=True), torch.optim.Adam(network.parameters(), 3e-3)
 labels = torch.arange(10).repeat_interleave(5)
 
 
@@ -30,7 +30,7 @@ for _ in range(200):
     loss = prototype_cross_entropy(queries, prototypes, labels)
     # Ask every class to vary as the next one does.
     classes = queries.view(10, 5, -1)
-    loss = loss + 0.01 * covariance_distance(classes, classes.roll(1, 0), m=3).mean() + 0.01 * penalty()
+    loss = loss + 0.01 * covariance_distance(classes, classes.roll(1, 0), m=3).mean() + 0.1 * penalty()
     optimiser.zero_grad()
     loss.backward()
     optimiser.step()

@@ -17,7 +17,11 @@ from lowshot_ext.covariance.distance import (
 )
 from lowshot_ext.covariance.matrix import CovarianceFunction, covariance
 from lowshot_ext.orthogonality.network import OrthogonalityPenalty
-from lowshot_ext.orthogonality.penalty import OrthogonalityPenaltyFunction, ScaleFreePenaltyFunction, orthogonality_penalty
+from lowshot_ext.orthogonality.penalty import (
+    OrthogonalityPenaltyFunction,
+    ScaleFreePenaltyFunction,
+    orthogonality_penalty,
+)
 from lowshot_ext.prototypes.functions import (
     ClassPrototypesFunction,
     PrototypeCrossEntropyFunction,

@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-
 # These come from the caller, and may be views that start anywhere.
 _UNALIGNED = ("weights", "upstream", "x", "mask")
 

@@ -34,7 +34,8 @@ LOWSHOT_INLINE Vec<T> exp_of_negative(Vec<T> x) {
 // Logits are taken relative to the best distance before they are scaled, which rounds least.
 template <class T>
 struct Softmax {
-  T scale, best, total;
+  T scale, best;
+  T rest;  // the terms' total less the best one's, which is 1. A confident row's digits are all in it.
 
   // Leaves exp(logit - largest logit) in `terms`.
   Softmax(const T* distances, Index classes, T logit_scale, T* terms) : scale(logit_scale) {
@@ -47,11 +48,22 @@ struct Softmax {
     });
     best = lane_max<T>(most) * sign;
     const T from = best, factor = scale;
-    total = row_sum<T>(classes, [&](Index c, int count) __attribute__((always_inline)) {
-      const Vec<T> term = exp_of_negative<T>((from - load(distances + c, count)) * factor);
+    int ties = 0;
+    rest = row_sum<T>(classes, [&](Index c, int count) __attribute__((always_inline)) {
+      const Vec<T> gap = from - load(distances + c, count), term = exp_of_negative<T>(gap * factor);
       store(terms + c, term, count);
-      return term;
+      ties += count - __builtin_popcount(lanes_not_at_least<T>(Vec<T>{}, gap * sign, count));
+      return gap == 0 ? Vec<T>{} : term;
     });
+    rest += T(ties - 1);
+  }
+
+  T log_total() const { return std::log1p(rest); }
+
+  // The derivative by each logit of -sum target * log_softmax, where the targets sum to `mass`.
+  LOWSHOT_INLINE Vec<T> derivative(Vec<T> distances, Vec<T> terms, Vec<T> targets, T mass) const {
+    const T inverse_total = 1 / (1 + rest);
+    return distances == best ? (mass - targets - targets * rest) * inverse_total : terms * (mass * inverse_total) - targets;
   }
 };
 
@@ -72,7 +84,7 @@ class RowHead {
     T *out = problem.out + row * classes, best = 0, offset = 0;
     if (problem.head == prototypes::Head::log_softmax) {
       const Softmax<T> softmax(distances, classes, problem.scale, weights);
-      best = softmax.best, offset = std::log(softmax.total);
+      best = softmax.best, offset = softmax.log_total();
     }
     const T scale = problem.scale;
     for_vectors<T>(classes, [&](Index c, int count) { store(out + c, (best - load(distances + c, count)) * scale - offset, count); });
@@ -84,8 +96,10 @@ class RowHead {
     auto given = [&](Index c, int count) { return load(upstream + c, count); };
     if (problem.head == prototypes::Head::logits) return write_weights(0, given);
     const Softmax<T> softmax(distances, classes, problem.scale, weights);
-    const T share = row_sum<T>(classes, given) / softmax.total;
-    write_weights(softmax.best, [&](Index c, int count) { return given(c, count) - load(weights + c, count) * share; });
+    const T mass = row_sum<T>(classes, given);
+    write_weights(softmax.best, [&](Index c, int count) {
+      return -softmax.derivative(load(distances + c, count), load(weights + c, count), given(c, count), mass);
+    });
   }
 
   // `scratch` has room for a row of targets. Labels have been checked.
@@ -104,15 +118,14 @@ class RowHead {
       mass = row_sum<T>(classes, [&](Index c, int count) { return load(soft + c, count); });
       excess = row_sum<T>(classes, [&](Index c, int count) { return load(soft + c, count) * (load(distances + c, count) - softmax.best); });
     }
-    if (problem.out) problem.out[row] = ignored ? 0 : problem.scale * excess + mass * std::log(softmax.total);
+    if (problem.out) problem.out[row] = ignored ? 0 : problem.scale * excess + mass * softmax.log_total();
     if (!problem.query_gradient) return;
 
     const T upstream = problem.weight * (problem.upstream ? problem.upstream[row] : 1);
-    const T share = mass / softmax.total;
     write_weights(softmax.best, [&](Index c, int count) {
       const int place = int(greater<Index>(-1, lesser<Index>(label - c, kWidth<T>)));
       const Vec<T> hard = first_lanes<T>(place + 1) & ~first_lanes<T>(place) ? splat(T(1)) : Vec<T>{};
-      return (load(weights + c, count) * share - (soft ? load(soft + c, count) : hard)) * upstream;
+      return softmax.derivative(load(distances + c, count), load(weights + c, count), soft ? load(soft + c, count) : hard, mass) * upstream;
     });
   }
 

@@ -96,7 +96,9 @@ def _multiply(
 
 
 @functools.lru_cache(256)
-def _launches(sets: int, rows: int, dimensions: int, dtype: torch.dtype, *_variant: object) -> tuple[RepeatedLaunch, ...]:
+def _launches(
+    sets: int, rows: int, dimensions: int, dtype: torch.dtype, *_variant: object
+) -> tuple[RepeatedLaunch, ...]:
     """For centring, the product, and the backward product. Each device and kind of mask needs its own."""
     warps = 8 if dtype == torch.float64 else 4  # With fewer, float64's tiles would spill.
     return (

@@ -24,10 +24,12 @@ _CONVOLVE = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2
 def matching(model: nn.Module, entry: str | nn.Module) -> list[nn.Module]:
     """The modules that an entry of `exclude` names."""
     named = model.named_modules(remove_duplicate=False)
-    return [module for name, module in named if (fnmatchcase(name, entry) if isinstance(entry, str) else module is entry)]
+    return [
+        module for name, module in named if (fnmatchcase(name, entry) if isinstance(entry, str) else module is entry)
+    ]
 
 
-class _Convolved(Exception):  # noqa: N818
+class _Convolved(Exception):
     """Carries the weight of the first convolution out of a forward pass."""
 
 
@@ -43,7 +45,7 @@ def _changes_its_weight(layer: Any) -> bool:
 
     Its forward is tried on meta tensors, which hold no values, so the layer's state cannot change.
     """
-    kind = parametrize.type_before_parametrizations(layer)
+    kind: Any = parametrize.type_before_parametrizations(layer)
     if any(kind.forward is plain.forward for plain in _CONVOLUTIONS) or own_weight(layer) is None:
         return False
     try:
@@ -136,7 +138,7 @@ def current_weight(name: str, layer: Any) -> Tensor:
     """The weight as a convolution's: a Linear layer is one of size 1."""
     weight = own_weight(layer)
     if weight is None:
-        weight = _from_hooks(layer)
+        weight = _from_hooks(layer) if forward_pre_hooks(layer) else layer.weight
     elif type(weight) is nn.UninitializedParameter:
         raise RuntimeError(f"layer {name!r} has no weight yet; run the model once first")
     return weight[:, :, None] if weight.dim() == 2 else weight

@@ -1,6 +1,6 @@
 """The penalty and its gradient in Triton, for all of a network's layers at once."""
 
-import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -60,7 +60,9 @@ class _Network:
         shapes, self.tile = layer_shapes(numbers), tiling.side
         self.plan = plan = in_clean_thread(lambda: make_plan(shapes, channels_last, self.tile, like.dtype, like.device))
         self.count, self.sum_count = len(shapes), len(plan.residual_tasks)
-        self.parts = min(ceil_div(plan.largest_weight, 4 * _PART_RUN), ceil_div(4 * _MOST_PARTS, self.count), _MOST_PARTS)
+        self.parts = min(
+            ceil_div(plan.largest_weight, 4 * _PART_RUN), ceil_div(4 * _MOST_PARTS, self.count), _MOST_PARTS
+        )
         self.measure = RepeatedLaunch(triton_scales.measure, self.count * self.parts, warps=8)
         self.choose_scales = RepeatedLaunch(triton_scales.choose_scales, self.count, warps=1)
         self.add_up = RepeatedLaunch(triton_scales.add_up, self.count, warps=4)
@@ -68,7 +70,9 @@ class _Network:
         # Given no limit, the assembler aims for fewer registers of its own accord, and spills to get there.
         self.from_planes = RepeatedLaunch(triton_basis.from_planes, len(plan.patches), warps=4, registers=128)
         self.residuals = RepeatedLaunch(triton_products.residuals, self.sum_count, tiling.warps, tiling.stages)
-        self.gradients = RepeatedLaunch(triton_products.gradients, len(plan.gradient_tasks), tiling.warps, tiling.stages)
+        self.gradients = RepeatedLaunch(
+            triton_products.gradients, len(plan.gradient_tasks), tiling.warps, tiling.stages
+        )
         self.tile_sizes = (tiling.side, tiling.step)
         self.basis = (plan.layers, plan.transforms, plan.offsets, plan.patches)
 
@@ -112,8 +116,8 @@ def _network(flat: Tensor, numbers: list[int], channels_last: list[bool]) -> _Ne
 def _forward_outputs(flat: Tensor, numbers: list[int], _last: Any, _free: Any, with_gradient: bool) -> list[Tensor]:
     shapes, plane_values = layer_shapes(numbers), 0
     for shape in shapes:
-        side, length = torch.sym_min(shape.filters, shape.columns), torch.sym_max(shape.filters, shape.columns)
-        planes = functools.reduce(lambda count, taps: count * (2 * taps - 1), shape.taps, 1)
+        side, length = min(shape.filters, shape.columns), max(shape.filters, shape.columns)
+        planes = math.prod([2 * taps - 1 for taps in shape.taps])
         plane_values += planes * shape.groups * side * round_up(length, ALIGNMENT)
     kept = [flat.new_empty(plane_values), flat.new_empty(len(shapes), SCALE_FIELDS.value)] if with_gradient else []
     return [flat.new_empty(len(shapes)), *kept]
@@ -151,7 +155,9 @@ def _in_memory_order(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[bool
     return views, channels_last
 
 
-def forward(weights: Sequence[Tensor], shapes: list[int], scale_free: bool, with_gradients: bool, alone: bool) -> list[Tensor]:
+def forward(
+    weights: Sequence[Tensor], shapes: list[int], scale_free: bool, with_gradients: bool, alone: bool
+) -> list[Tensor]:
     """The squared penalties [L], or a scalar for a weight that is `alone`; then what `backward` needs."""
     views, channels_last = _in_memory_order(weights)
     flat = join_flat(views)

@@ -109,7 +109,9 @@ def to_planes(
         place, source, in_plane, in_weight, own_offsets = _places(layer, offsets, first_row, first_column)
         transform, stride = transforms + tl.load(layer + TRANSFORM_AT), tl.cdiv(count, _BUNDLE) * _BUNDLE
         if taps <= _BUNDLE:  # Nearly all weights are in such layers. Each is read once.
-            given = [_load_tap(weights + source, own_offsets + t, in_weight) * scale for t in (0, 1, 2, 3, 4, 5, 6, 7, 8)]
+            given = [
+                _load_tap(weights + source, own_offsets + t, in_weight) * scale for t in (0, 1, 2, 3, 4, 5, 6, 7, 8)
+            ]
             for plane in tl.range(0, count, loop_unroll_factor=5):
                 total = tl.zeros((_CELLS,), scale.dtype)
                 for t in tl.static_range(_BUNDLE):

@@ -40,7 +40,12 @@ def measure(weights: tl.tensor, parts: tl.tensor, layers: tl.tensor, part_count:
 
 @entry
 def choose_scales(
-    parts: tl.tensor, scales: tl.tensor, layers: tl.tensor, part_count: tl.int32, scale_free: tl.int32, MOST: tl.constexpr
+    parts: tl.tensor,
+    scales: tl.tensor,
+    layers: tl.tensor,
+    part_count: tl.int32,
+    scale_free: tl.int32,
+    MOST: tl.constexpr,
 ) -> None:
     """The scale-free form is the usual one of the weight times `normaliser`, whose mean squared singular value is 1."""
     number = tl.program_id(0)

@@ -60,7 +60,9 @@ def _need_nothing(queries: Tensor, prototypes: Tensor) -> bool:
     """The usual case in few steps, since for a small search the checks cost more than the arithmetic."""
     if not (isinstance(queries, Tensor) and isinstance(prototypes, Tensor) and queries.device == prototypes.device):
         return False
-    if not (queries.dtype is prototypes.dtype is torch.float32 and queries.layout is prototypes.layout is torch.strided):
+    if not (
+        queries.dtype is prototypes.dtype is torch.float32 and queries.layout is prototypes.layout is torch.strided
+    ):
         return False
     ours, theirs = [*queries.shape], [*prototypes.shape]
     return len(ours) == len(theirs) > 1 and 0 not in theirs and ours[:-2] == theirs[:-2] and ours[-1] == theirs[-1]

@@ -151,7 +151,8 @@ class PrototypeCrossEntropyFunction(torch.autograd.Function):
         ctx.options, ctx.were_aligned = options[1:], rows is queries and centres is prototypes
         # One number scales the gradients of a reduced loss, so they are formed while the distances are at hand.
         early = will_backward and reduction != "none" and any(ctx.needs_input_grad)
-        loss, *gradients = native.loss(rows, centres, *episodes.split_scale(scale, rows), full_target, *options, early)
+        scale_tensor, number = episodes.split_scale(scale, rows)
+        loss, *gradients = native.loss(rows, centres, scale_tensor, number, full_target, *options, early)
         _save(ctx, queries, prototypes, scale, target, weight, None if early else full_target, *gradients)
         return loss
 
@@ -169,8 +170,10 @@ class PrototypeCrossEntropyFunction(torch.autograd.Function):
             return *found[:4], None, None, None, found[4], None, None
         if not gradients:
             rows, centres = episodes.realign(queries, prototypes, upstream[0].shape[:-1])
-            targets = (full_target, None if weight is None else as_dtype(weight, rows.dtype), *ctx.options[:2])
-            gradients = native.loss_backward(rows, centres, *episodes.split_scale(scale, rows), *targets, upstream[0])
+            ignored, smoothing, _ = ctx.options
+            targets = (full_target, None if weight is None else as_dtype(weight, rows.dtype), ignored, smoothing)
+            scale_tensor, number = episodes.split_scale(scale, rows)
+            gradients = native.loss_backward(rows, centres, scale_tensor, number, *targets, upstream[0])
         elif may_overwrite_saved():
             gradients = [gradient.contiguous() for gradient in gradients]  # A saved-tensor hook may have changed them.
             native.RUNNERS[queries.is_cpu].scale_in_place(gradients, upstream[0])

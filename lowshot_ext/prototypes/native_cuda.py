@@ -5,7 +5,7 @@ Either way it works on a chunk of queries at a time, so that memory does not gro
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,66 +71,72 @@ def _multiply(a: Tensor, b: Tensor) -> Tensor:
     return torch.bmm(a, b) if a.dtype is torch.float64 else product_of_halves(a, b)
 
 
-def _multiply_in_pieces(a: Tensor, b: Tensor) -> Tensor:
+def _multiply_in_pieces(a: Tensor, b: Tensor, longest: int) -> Tensor:
     """For split operands, whose first two thirds are the small terms. Only the last third can drift."""
     depth = a.shape[2]
-    first_end = depth // 3 * 2 + _LONGEST_SUM
+    first_end = depth // 3 * 2 + longest
     if first_end >= depth or a.dtype is torch.float64:
         return _multiply(a, b)
     total = _multiply(a[:, :, :first_end], b[:, :first_end])
-    for start in range(first_end, depth, _LONGEST_SUM):
-        total += _multiply(a[:, :, start : start + _LONGEST_SUM], b[:, start : start + _LONGEST_SUM])
+    for start in range(first_end, depth, longest):
+        total += _multiply(a[:, :, start : start + longest], b[:, start : start + longest])
     return total
 
 
+class _SplitArrays(NamedTuple):
+    """The arrays that a step reads or writes. csrc/prototypes/gpu/split_operands.h describes them."""
+
+    queries: Tensor | None = None
+    prototypes: Tensor | None = None
+    products: Tensor | None = None
+    weights: Tensor | None = None
+    stacked_prototypes: Tensor | None = None
+    query_pulls: Tensor | None = None
+    weighted_queries: Tensor | None = None
+    class_pulls: Tensor | None = None
+
+
 def _by_products(problem: Problem, chunks: Sequence[Chunk], workspace: Tensor) -> None:
-    """csrc/prototypes/gpu/split_operands.h describes the arrays."""
+    """Each array is dropped as soon as it has been used, so that the next one can take its memory."""
     _, _, classes, dimensions = problem.shape
     is_double, stream = problem.queries.dtype is torch.float64, stream_of(workspace)
     planes, stored = (1, torch.float64) if is_double else (3, torch.float16)
     padded = [round_up(size, C.gpu_split_alignment) for size in (dimensions, classes, dimensions + 1)]
     width, padded_classes, weighted_width = padded
     backward = problem.gradients is not None
-    measures = not (backward and problem.distances is not None)
-    arrays: dict[str, Tensor | None] = dict.fromkeys(
-        ("queries", "prototypes", "products", "weights", "stacked", "query_pulls", "weighted_queries", "class_pulls")
-    )
+    has_distances = backward and problem.distances is not None
 
-    def new(name: str, wanted: bool, *shape: int) -> Tensor:
-        array = arrays[name] = workspace.new_empty(shape, dtype=stored) if wanted else None
-        return array  # type: ignore[return-value]
+    def new(wanted: bool, *shape: int) -> Any:
+        return workspace.new_empty(shape, dtype=stored) if wanted else None
 
-    def step(number: int) -> None:
-        sizes = (width, padded_classes, weighted_width, pieces, piece_rows)
-        C.gpu_split(is_double, stream, number, problem, chunk, (*arrays.values(), *sizes), workspace)
+    def step(number: int, **arrays: Tensor | None) -> None:
+        fields = (*_SplitArrays(**arrays), *padded, pieces, piece_rows)
+        C.gpu_split(is_double, stream, number, problem, chunk, fields, workspace)
 
     for chunk in chunks:
-        _, episodes, first_query, queries = chunk
-        pieces = ceil_div(queries, _LONGEST_SUM)
-        piece_rows = ceil_div(queries, pieces)
+        _, episodes, first_query, rows = chunk
+        pieces = ceil_div(rows, _LONGEST_SUM)
+        piece_rows = ceil_div(rows, pieces)
         if first_query == 0:
-            prototypes = new("prototypes", measures, episodes, padded_classes, planes * width)
-            stacked = new("stacked", backward, episodes, planes * padded_classes, width)
-        split_queries = new("queries", measures, episodes, queries, planes * width)
-        step(_OPERANDS)
-        if measures:
-            arrays["products"] = _multiply_in_pieces(split_queries, prototypes.mT)
-        # Each array is dropped as soon as it has been used, so that the next one can take its memory.
-        del split_queries
-        arrays["queries"] = None
-        weights = new("weights", backward, episodes, pieces * piece_rows, planes * padded_classes)
-        step(_HEAD)
-        arrays["products"] = None
+            prototypes = new(not has_distances, episodes, padded_classes, planes * width)
+            stacked = new(backward, episodes, planes * padded_classes, width)
+        queries = new(not has_distances, episodes, rows, planes * width)
+        step(_OPERANDS, queries=queries, prototypes=prototypes, stacked_prototypes=stacked)
+        products = None if has_distances else _multiply_in_pieces(queries, prototypes.mT, _LONGEST_SUM)
+        del queries
+        weights = new(backward, episodes, pieces * piece_rows, planes * padded_classes)
+        step(_HEAD, products=products, weights=weights)
+        del products
         if not backward:
             continue
-        arrays["query_pulls"] = _multiply_in_pieces(weights, stacked)
-        weighted = new("weighted_queries", True, episodes * pieces, piece_rows * planes, weighted_width)
-        step(_QUERY_GRADIENT)
-        arrays["query_pulls"] = None
-        arrays["class_pulls"] = _multiply(weights.view(episodes * pieces, -1, padded_classes).mT, weighted)
-        step(_PROTOTYPE_GRADIENT)
-        del weights, weighted
-        arrays.update(weights=None, weighted_queries=None, class_pulls=None)
+        # No cancellation follows this product, so it can bear more drift than the distances.
+        pulls = _multiply_in_pieces(weights, stacked, 2 * _LONGEST_SUM)
+        weighted = new(True, episodes * pieces, piece_rows * planes, weighted_width)
+        step(_QUERY_GRADIENT, query_pulls=pulls, weighted_queries=weighted)
+        del pulls
+        by_piece = weights.view(episodes * pieces, -1, padded_classes)
+        step(_PROTOTYPE_GRADIENT, class_pulls=_multiply(by_piece.mT, weighted))
+        del weights, by_piece, weighted
 
 
 def _many_neighbours(problem: Problem) -> None:
@@ -143,7 +149,9 @@ def _many_neighbours(problem: Problem) -> None:
         chosen = slice(first_episode, first_episode + count)
         part, out, nearest = (array[chosen, first : first + rows] for array in by_query)
         distances = part.new_empty(count, rows, classes)
-        run(Problem(LOGITS, (count, rows, classes, dimensions), part, all_prototypes[chosen], None, -1.0, out=distances))
+        run(
+            Problem(LOGITS, (count, rows, classes, dimensions), part, all_prototypes[chosen], None, -1.0, out=distances)
+        )
         torch.topk(distances, problem.k, largest=False, out=(out, nearest))
 
 

@@ -26,7 +26,9 @@ from lowshot_ext.prototypes.native import RUNNERS
 from lowshot_ext.prototypes.problem import CROSS_ENTROPY, LOG_SOFTMAX, LOGITS, Problem, Shape, operands
 
 _MOST_REMEMBERED = 1024
-_MOST_VALUES = 1 << 23  # Larger inputs gain nothing, and their gradients should be open to checkpointing and offloading.
+_MOST_VALUES = (
+    1 << 23
+)  # Larger inputs gain nothing, and their gradients should be open to checkpointing and offloading.
 _shapes: dict[tuple[Any, ...], Shape | None] = {}
 
 
@@ -83,14 +85,20 @@ class _Loss(torch.autograd.Function):
         ctx.save_for_backward(queries, prototypes, scale, target, None, None)
         labels, soft = (target, None) if target.dtype is torch.int64 else (None, target)
         targets = (labels, soft, None, ignored, smoothing, reduction == "mean")
-        gradients = ctx.gradients = empty_like(queries), empty_like(prototypes), None if scale is None else empty_like(scale)
+        gradients = ctx.gradients = (
+            empty_like(queries),
+            empty_like(prototypes),
+            None if scale is None else empty_like(scale),
+        )
         loss = queries.new_empty(())
-        problem = Problem(CROSS_ENTROPY, shape, queries, prototypes, scale, number, targets, total=loss, gradients=gradients)
+        problem = Problem(
+            CROSS_ENTROPY, shape, queries, prototypes, scale, number, targets, total=loss, gradients=gradients
+        )
         RUNNERS[queries.is_cpu].run(problem)
         return loss
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> Any:
         gradients = ctx.gradients
         # With the gradients gone, the public Function raises torch's usual error about a second backward.
         if is_grad_enabled() or gradients is None or ctx.needs_input_grad[2]:
@@ -118,7 +126,7 @@ class _Scores(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> Any:
         if is_grad_enabled() or _is_watched(upstream) or upstream.is_neg():
             return functions.PrototypeLogitsFunction.backward(ctx, upstream)
         queries, prototypes, scale, distances = ctx.saved_tensors
@@ -126,7 +134,9 @@ class _Scores(torch.autograd.Function):
         queries, prototypes, distances = queries.contiguous(), prototypes.contiguous(), distances.contiguous()
         gradients = empty_like(queries), empty_like(prototypes), None if scale is None else empty_like(scale)
         given = (LOG_SOFTMAX if ctx.normalise else LOGITS, ctx.shape, queries, prototypes, scale, ctx.scale)
-        RUNNERS[queries.is_cpu].run(Problem(*given, None, 0, None, distances, None, None, upstream.contiguous(), gradients))
+        RUNNERS[queries.is_cpu].run(
+            Problem(*given, None, 0, None, distances, None, None, upstream.contiguous(), gradients)
+        )
         return *gradients, None, None
 
 

@@ -1,6 +1,7 @@
 """The prototype ops in plain torch, for any device."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ _MOST_FLOAT32_ROWS = 1024  # Longer sums of rows would lose digits.
 _MOST_DIFFERENCES_ON_CPU, _MOST_DIFFERENCES_ELSEWHERE = 1 << 18, 1 << 25
 _CLOSE_SHARE = 1 / 8  # Below this share of |q|^2 + |p|^2, the expanded square has lost too many digits.
 _MOST_REDONE = 8  # pairs for each query
+_MOST_FLOAT64_LOGITS, _LEAST_FLOAT32_LOSS = 1 << 16, 0.05
 
 
 def means(x: Tensor, labels: Tensor, classes: int) -> Tensor:
@@ -124,16 +126,24 @@ def loss(queries: Tensor, prototypes: Tensor, target: Tensor, scale: Scale, opti
     weight, ignored, smoothing, reduction = options
     classes, valid = logits.shape[-1], None
     if target.is_floating_point():
-        flat_target, ignored = target.to(logits.dtype).flatten(0, -2), -100  # torch refuses any other with these.
+        flat_target, ignored = target.flatten(0, -2), -100  # torch refuses any other with these.
     elif check_range("target", target, classes, ignored):
         flat_target = target.flatten()
     else:
         safe = target.where(target == ignored, target.clamp(0, classes - 1))
         flat_target, valid = safe.flatten(), safe == target
-    weight = None if weight is None else weight.to(logits.dtype)
-    value = F.cross_entropy(
-        logits.flatten(0, -2), flat_target, weight, ignore_index=ignored, reduction=reduction, label_smoothing=smoothing
-    )
+
+    def cross_entropy(logits: Tensor) -> Tensor:
+        given = flat_target.to(logits.dtype) if target.is_floating_point() else flat_target
+        settings: Any = {"ignore_index": ignored, "reduction": reduction, "label_smoothing": smoothing}
+        return F.cross_entropy(logits.flatten(0, -2), given, None if weight is None else weight.to(logits), **settings)
+
+    # In float32, torch's softmax loses the digits of a loss near zero. Large problems first see whether theirs is.
+    is_large = can_read(logits) and logits.numel() > _MOST_FLOAT64_LOGITS
+    value = cross_entropy(logits if is_large else logits.double())
+    rows = logits.numel() // classes if reduction == "sum" else 1
+    if is_large and without_transforms(value.detach().mean() < _LEAST_FLOAT32_LOSS * rows).any():
+        value = cross_entropy(logits.double())
     value = value.view(queries.shape[:-1]) if reduction == "none" else value
     if valid is not None:  # A label that could not be checked, and is out of range, makes its loss NaN.
         value = value * torch.where(valid if reduction == "none" else valid.all(), 1.0, torch.nan)

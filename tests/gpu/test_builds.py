@@ -1,11 +1,10 @@
-"""Every GPU kernel compiles for A100 and H100, on a machine that needs neither."""
+"""Every GPU kernel compiles for the cards that we support, on a machine that needs none of them."""
 
 import ast
 import json
 import os
 import re
 import runpy
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,22 +13,48 @@ from unittest import mock
 import pytest
 
 ROOT = Path(__file__).parents[2]
-# The least that any card of compute capability 8.x allows a block, and what 9.0 allows.
-SHARED_LIMITS = {80: 99 * 1024, 90: 227 * 1024}
+# The most shared memory that each compute capability allows a block. CUDA kernels ask the card, or use under 48 KB.
+SHARED_LIMITS = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_cuda_compiles_without_warnings_or_spills(tmp_path):
+@pytest.fixture
+def setup_script():
     with mock.patch("setuptools.setup"):
-        flags = runpy.run_path(ROOT / "setup.py")["NVCC_FLAGS"]
-    for source in (ROOT / "csrc").rglob("*.cu"):
-        command = ["nvcc", *flags, "-Xptxas=-v", "--Werror=all-warnings", "-c", source, "-o", tmp_path / "cuda.o"]
-        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        assert "warning" not in log
-        assert sorted(re.findall(r"entry function .* for '(\w+)'", log)) == ["sm_80"] * 4 + ["sm_90"] * 4
-        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
+        return runpy.run_path(ROOT / "setup.py")
+
+
+@pytest.mark.parametrize("source", sorted((ROOT / "csrc").rglob("*.cu")), ids=lambda path: path.name)
+def test_cuda_compiles_without_warnings_or_spills(setup_script, source, tmp_path):
+    if not (nvcc := setup_script["find_nvcc"]()):
+        pytest.skip("needs nvcc")
+    numbers = [75, *SHARED_LIMITS]
+    flags = [*setup_script["NVCC_FLAGS"], *setup_script["architecture_flags"](numbers), "--Werror=all-warnings"]
+    command = [nvcc, *flags, "-Xptxas=-v", "-c", source, "-o", tmp_path / "cuda.o"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "warning" not in log
+    assert set(re.findall(r"entry function .* for 'sm_(\d+)'", log)) == set(map(str, numbers))
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
+
+
+def test_a_machine_without_nvcc_asks_for_nvidias_from_pypi(setup_script, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    monkeypatch.delenv("LOWSHOT_CUDA", raising=False)
+    assert setup_script["build_requirements"]() == [setup_script["COMPILER_FROM_PYPI"]]
+
+    nvcc = tmp_path / "site" / "nvidia" / "cu13" / "bin" / "nvcc"
+    nvcc.parent.mkdir(parents=True)
+    nvcc.touch(0o755)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert setup_script["find_nvcc"]() == str(nvcc)
+
+    monkeypatch.setenv("PATH", str(nvcc.parent))
+    assert setup_script["build_requirements"]() == []
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("LOWSHOT_CUDA", "0")
+    assert (setup_script["build_requirements"](), setup_script["find_nvcc"]()) == ([], None)
 
 
 def triton_kernel_names():
@@ -38,13 +63,18 @@ def triton_kernel_names():
     return {function.name for function in functions if "entry" in map(ast.unparse, function.decorator_list)}
 
 
-def test_triton_kernels_compile_within_shared_memory(tmp_path):
+@pytest.mark.parametrize("capability", SHARED_LIMITS)
+def test_triton_kernels_fit_and_are_pipelined_on_tensor_cores(tmp_path, capability):
     variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("compile_triton.py")]
-    runs = {sm: subprocess.Popen([*command, str(sm)], env=variables, stdout=subprocess.PIPE) for sm in SHARED_LIMITS}
-    for sm, run in runs.items():
-        kernels = json.loads(run.communicate()[0])["kernels"]
-        assert {kernel["name"] for kernel in kernels} == triton_kernel_names()
-        assert max(kernel["shared"] for kernel in kernels) <= SHARED_LIMITS[sm]
-        on_tensor_cores = {kernel["name"] for kernel in kernels if kernel["mma"]}
-        assert on_tensor_cores >= {"_gram", "_multiply", "_residuals", "_gradients", "distances", "gradient"}
+    command = [sys.executable, Path(__file__).with_name("compile_triton.py"), str(capability)]
+    kernels = json.loads(subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True).stdout)["kernels"]
+    assert {kernel["name"] for kernel in kernels} == triton_kernel_names()
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_LIMITS[capability]
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    assert {kernel["name"] for kernel in kernels if kernel["mma"]} >= {"_gram", "_multiply"}
+
+    products = [kernel for kernel in kernels if kernel["halves"]]
+    assert sorted(kernel["name"] for kernel in products) == ["gradients"] * 2 + ["residuals"] * 2
+    for kernel in products:
+        assert kernel["cp.async"] >= 12
+        assert kernel["wgmma" if capability == 90 else "mma"] >= 6

@@ -57,7 +57,9 @@ def test_auto_picks_each_kernel_after_one_check_that_disturbs_nothing(checks, op
 def test_a_faulty_kernel_warns_once_and_gives_way(checks, monkeypatch, fault):
     """Only the kernels for large inputs are at fault here, and a tiny input must still find that out."""
     product = native_cuda.product_of_halves
-    monkeypatch.setattr(native_cuda, "product_of_halves", lambda a, b: 1.01 * product(a, b) if fault == "wrong" else 1 / 0)
+    monkeypatch.setattr(
+        native_cuda, "product_of_halves", lambda a, b: 1.01 * product(a, b) if fault == "wrong" else 1 / 0
+    )
     with pytest.warns(RuntimeWarning, match="away from the torch" if fault == "wrong" else "ZeroDivision") as caught:
         assert [picked("prototype_logits"), picked("prototype_logits")] == ["torch", "torch"]
     assert len(caught) == 1

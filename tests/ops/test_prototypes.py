@@ -116,6 +116,18 @@ def test_queries_that_lie_at_their_prototypes(ops, spread, twins):
     )
 
 
+@pytest.mark.parametrize("rows", [40, 1500])
+@pytest.mark.parametrize("soft", [False, True])
+def test_a_loss_near_zero_keeps_its_digits(ops, rows, soft):
+    prototypes, labels = 2 * torch.eye(50), torch.arange(rows) % 50
+    target = torch.nn.functional.one_hot(labels, 50).float() if soft else labels
+    assert_matches(
+        lambda q, p: ops.prototype_cross_entropy(q, p, target, 2.0),
+        lambda q, p: oracles.prototype_cross_entropy(q, p, target, 2.0),
+        *(prototypes[labels] + 0.05 * torch.randn(rows, 50), prototypes),
+    )
+
+
 def test_two_distant_clusters(ops):
     queries, prototypes = (torch.randn(rows, 20) + 300 * (torch.arange(rows)[:, None] % 2) for rows in (30, 40))
     target = torch.arange(30)
@@ -193,7 +205,9 @@ def test_soft_targets_get_a_gradient(ops):
 @pytest.mark.parametrize(("weighted", "smoothing"), [(False, 0), (True, 0), (False, 0.2), (True, 1)])
 def test_options_mean_what_they_do_in_torch(ops, classes, reduction, soft, weighted, smoothing):
     ignored = 3 if weighted else -100
-    target = torch.rand(2, 9, classes) if soft else torch.randint(classes, (2, 9)).index_fill(1, torch.tensor(4), ignored)
+    target = (
+        torch.rand(2, 9, classes) if soft else torch.randint(classes, (2, 9)).index_fill(1, torch.tensor(4), ignored)
+    )
     weight = torch.rand(classes).index_fill(0, torch.tensor(1), 0) if weighted else None
     options = {"reduction": reduction, "label_smoothing": smoothing} | ({} if soft else {"ignore_index": ignored})
     assert_matches(
@@ -330,7 +344,13 @@ def test_a_repeated_call_notices_what_has_changed(ops, op):
     """Inputs that passed the checks once skip them later, so each of these must count as another kind."""
     queries, prototypes, target = torch.randn(6, 6), torch.randn(6, 6), torch.arange(12)[::2] // 2
     extras = [target.contiguous()] if op == "prototype_cross_entropy" else []
-    for change in (torch.clone, torch.clone, lambda x: x.T.contiguous().T, lambda x: torch._neg_view(-x), torch.Tensor.double):
+    for change in (
+        torch.clone,
+        torch.clone,
+        lambda x: x.T.contiguous().T,
+        lambda x: torch._neg_view(-x),
+        torch.Tensor.double,
+    ):
         for first, second in ((change, torch.clone), (torch.clone, change)):
             assert_matches(
                 lambda q, p, f=first, s=second: getattr(ops, op)(f(q), s(p), *extras),

@@ -29,12 +29,13 @@ struct StoredHeads {
   }
 };
 
-// A warp takes four queries against a run of classes, eight at a time, and each lane ends up with one pair.
-// If the run is all the classes, the warp goes on to the four heads, which saves an episode a launch.
+// A warp takes four queries against eight classes at a time, and each lane ends up with one pair.
+// Where a task covers all the classes it goes on to the four heads, which saves an episode a launch.
 template <class T>
 struct DirectDistances {
   static constexpr int kRows = 4, kClasses = kWarp / kRows;
-  static constexpr Index kMostFusedClasses = 128, kClassRun = 2 * kClasses;
+  static constexpr Index kMostFusedClasses = 256, kClassRun = 2 * kClasses;
+  static constexpr Index kBusyWarps = 2048;
   static constexpr Index kMostNarrow = 8;  // So few dimensions would leave most lanes idle.
 
   Problem<T> problem;
@@ -42,21 +43,23 @@ struct DirectDistances {
   bool with_heads = problem.shape.classes <= kMostFusedClasses;
   Index row_tiles = ceil_div(problem.shape.queries, kRows);
   Index class_runs = with_heads ? 1 : ceil_div(problem.shape.classes, kClassRun);
+  // With too few queries to fill the card, a whole block shares out one task's classes.
+  int warps = with_heads && problem.shape.classes > kClasses && problem.shape.episodes * row_tiles < kBusyWarps ? kBlockWarps : 1;
 
-  Index blocks() const { return ceil_div(problem.shape.episodes * row_tiles * class_runs, kBlockWarps); }
+  Index blocks() const { return ceil_div(problem.shape.episodes * row_tiles * class_runs * warps, kBlockWarps); }
 
   LOWSHOT_KERNEL void operator()(Index block) const {
     const prototypes::Shape& shape = problem.shape;
-    const Index task = block * kBlockWarps + warp_rank(), episode = task / (row_tiles * class_runs);
+    const Index task = warps == 1 ? block * kBlockWarps + warp_rank() : block, episode = task / (row_tiles * class_runs);
     if (episode >= shape.episodes) return;
     const Index first_query = task % row_tiles * kRows, first_row = episode * shape.queries + first_query;
-    const Index first_class = task / row_tiles % class_runs * kClassRun;
+    const Index first_class = with_heads ? warp_rank() % warps * kClasses : task / row_tiles % class_runs * kClassRun;
     const Index end_class = with_heads ? shape.classes : lesser(shape.classes, first_class + kClassRun);
     const int rows = int(lesser<Index>(kRows, shape.queries - first_query));
     const int own_row = lane_rank() / kClasses, own_class = lane_rank() % kClasses;
     const T* queries = problem.queries + first_row * shape.dimensions;
 
-    for (Index c = first_class; c < end_class; c += kClasses) {
+    for (Index c = first_class; c < end_class; c += warps * kClasses) {
       const T* prototypes = problem.prototypes + (episode * shape.classes + c) * shape.dimensions;
       const int classes = int(lesser<Index>(kClasses, end_class - c));
       const T distance = shape.dimensions <= kMostNarrow
@@ -64,8 +67,12 @@ struct DirectDistances {
                              : all_pairs(queries, rows, prototypes, classes);
       if (own_row < rows && own_class < classes) distances[(first_row + own_row) * shape.classes + c + own_class] = distance;
     }
-    sync_warp();
-    if (with_heads) run_stored_head(problem, Group{kClasses}, first_row + own_row, own_row < rows, distances, weights);
+    if (!with_heads) return;
+    if (warps == 1) sync_warp();
+    else sync_block();
+    const Group head{warps == 1 ? kClasses : kWarp};
+    const int head_row = warps == 1 ? own_row : warp_rank();
+    run_stored_head(problem, head, first_row + head_row, head_row < rows, distances, weights);
   }
 
   LOWSHOT_KERNEL T one_pair(const T* queries, int row, const T* prototypes, int c) const {

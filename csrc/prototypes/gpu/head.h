@@ -37,7 +37,10 @@ class RowHead {
       const int label = targets.is_stray(row, classes) || targets.is_ignored(row) ? -1 : int(targets.labels[row]);
       const bool owns_label = label >= 0 && (label / kQuad & (group.lanes - 1)) == group.rank();
       const T excess = group.sum(owns_label ? distances[label] - best : 0);
-      return weigh([=](int first) { return make_quad([&](int i) { return T(first + i == label); }); }, label >= 0, excess, use_weights);
+      const T mass = targets.is_stray(row, classes) ? T(NAN) : T(label >= 0), share = mass / (1 + rest);
+      const T at_label = excess == 0 ? -rest * share : power_of_two(-excess * exponent_scale()) * share - 1;
+      auto by_logit = [&](int first, Quad<T> own) { return make_quad([&](int i) { return first + i == label ? at_label : term(own[i]) * share; }); };
+      return weigh(by_logit, mass, excess, use_weights);
     }
     const bool is_ignored = is_loss && targets.is_ignored(row);
     auto target = [&](int first) {
@@ -52,7 +55,16 @@ class RowHead {
       });
       mass = group.sum(mass), excess = group.sum(excess);
     }
-    weigh(target, mass, excess, use_weights);
+    if (is_loss && targets.is_stray(row, classes)) mass = NAN;
+    const T inverse_total = 1 / (1 + rest);
+    auto by_logit = [&](int first, Quad<T> own) {
+      const Quad<T> shares = target(first);
+      return make_quad([&](int i) {
+        if (problem.head == Head::logits) return -shares[i];
+        return own[i] == best ? (mass - shares[i] - shares[i] * rest) * inverse_total : term(own[i]) * mass * inverse_total - shares[i];
+      });
+    };
+    weigh(by_logit, mass, excess, use_weights);
   }
 
  private:
@@ -63,7 +75,8 @@ class RowHead {
   const bool is_writer;
   const T* const distances;
   const T scale;
-  T best = 0, total = 1;
+  // `rest` is the terms' total less the best one's, which is 1. A confident row's digits are all in it.
+  T best = 0, rest = 0;
 
   // Calls body(c, its distance) for this thread's classes.
   template <class Body>
@@ -80,19 +93,23 @@ class RowHead {
   }
 
   // Logits are taken relative to the best distance before they are scaled, which rounds least.
-  LOWSHOT_KERNEL T term(T distance) const { return power_of_two((best - distance) * (scale * T(1.4426950408889634))); }
+  LOWSHOT_KERNEL T term(T distance) const { return power_of_two((best - distance) * exponent_scale()); }
+  LOWSHOT_KERNEL T exponent_scale() const { return scale * T(1.4426950408889634); }
 
   LOWSHOT_KERNEL void find_softmax() {
     const T sign = scale < 0 ? -1 : 1;
-    T least = INFINITY, sum = 0;
+    T least = INFINITY, sum = 0, ties = 0;
     each_class([&](int, T distance) { least = fmin(least, sign * distance); });
     best = sign * group.least(least);
-    each_class([&](int, T distance) { sum += term(distance); });
-    total = group.sum(sum);
+    each_class([&](int, T distance) {
+      if (distance - best == 0) ties += 1;
+      else sum += term(distance);
+    });
+    rest = group.sum(sum) + (group.sum(ties) - 1);
   }
 
   LOWSHOT_KERNEL void write_scores() const {
-    const T offset = log(total);
+    const T offset = log1p(rest);
     T* out = problem.out + row * classes;
     group.each_quad(classes, [&](int first) {
       const Quad<T> own = load_quad(distances, first, classes);
@@ -101,29 +118,28 @@ class RowHead {
   }
 
   // For the loss -sum_c target[c] score[c]. The scores' backward is minus that, with the upstream gradient as the target.
-  // `mass` is the targets' sum, and `excess` is their product with the distances beyond the best.
-  template <class Target, class UseWeights>
-  LOWSHOT_KERNEL void weigh(Target target, T mass, T excess, UseWeights use_weights) const {
-    const bool is_loss = problem.head == Head::cross_entropy, normalised = problem.head != Head::logits;
-    if (is_loss && classes > 0 && problem.targets.is_stray(row, classes)) mass = NAN;
-    if (is_loss && is_writer && problem.out) problem.out[row] = problem.targets.is_ignored(row) ? 0 : scale * excess + mass * log(total);
+  // `by_logit` gives its derivatives. `mass` is the targets' sum, and `excess` their product with the distances beyond the best.
+  template <class ByLogit, class UseWeights>
+  LOWSHOT_KERNEL void weigh(ByLogit by_logit, T mass, T excess, UseWeights use_weights) const {
+    const bool is_loss = problem.head == Head::cross_entropy;
+    if (is_loss && is_writer && problem.out) problem.out[row] = problem.targets.is_ignored(row) ? 0 : scale * excess + mass * log1p(rest);
     if (!problem.query_gradient) return;
 
-    const T upstream = !is_loss ? -1 : problem.upstream ? problem.upstream[row] : 1, share = mass / total;
-    auto by_logit = [&](int first, Quad<T> own, T factor) {
-      const Quad<T> shares = target(first);
-      return make_quad([&](int i) { return first + i < classes ? ((normalised ? term(own[i]) * share : 0) - shares[i]) * factor : T(0); });
+    const T upstream = !is_loss ? -1 : problem.upstream ? problem.upstream[row] : 1;
+    auto times = [&](int first, Quad<T> own, T factor) {
+      const Quad<T> derivatives = by_logit(first, own);
+      return make_quad([&](int i) { return first + i < classes ? derivatives[i] * factor : T(0); });
     };
     if (problem.scale_terms) {
       T slope = 0;
       group.each_quad(classes, [&](int first) {
-        const Quad<T> own = load_quad(distances, first, classes), slopes = by_logit(first, own, upstream);
+        const Quad<T> own = load_quad(distances, first, classes), slopes = times(first, own, upstream);
         for (int i = 0; i < kQuad; ++i) slope += slopes[i] * (best - own[i]);
       });
       slope = group.sum(slope);
       if (is_writer) problem.scale_terms[row] = slope;
     }
-    use_weights([&](int first, Quad<T> own) { return by_logit(first, own, -2 * scale * upstream); });
+    use_weights([&](int first, Quad<T> own) { return times(first, own, -2 * scale * upstream); });
   }
 
   // Each round finds the first (distance, class) that comes after the last round's. NaN comes last.

@@ -21,5 +21,5 @@ def info(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False)
     print(f"\n{'backend=auto':26}{'cpu':8}cuda")
     for op, chosen in backends.items():
         print(f"{op:26}{chosen['cpu']:8}{chosen['cuda']}")
-    if any(chosen["cuda"] == "torch" for chosen in backends.values()):
-        print("\nOn a GPU, auto picks torch until an op's kernel has passed `make gpu-check` and beaten torch there.")
+    if report["gpu"] is None:
+        print("\ntorch finds no GPU here. On a machine with one, auto picks the kernels that load and pass a check.")

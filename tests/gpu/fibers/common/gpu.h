@@ -18,7 +18,7 @@
 
 namespace lowshot::cuda {
 
-using std::fabs, std::fmax, std::fmin, std::ilogb, std::ldexp, std::log;
+using std::fabs, std::fmax, std::fmin, std::ilogb, std::ldexp, std::log1p;
 
 constexpr int kWarp = 32;
 constexpr int kBlockThreads = 256;
