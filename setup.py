@@ -32,6 +32,7 @@ NVCC_FLAGS = [
 ]
 # From the T4 to Blackwell. Code for one of these also runs on later cards of its generation, such as sm_80's on sm_89.
 ARCHITECTURES = [75, 80, 90, 100, 120]
+BLACKWELL = 100
 # CUDA 13.0 is what torch's own wheels need of the driver.
 COMPILER_FROM_PYPI = "cuda-toolkit[nvcc,cudart,cccl]==13.0.*"
 
@@ -74,9 +75,17 @@ def architectures(nvcc: str) -> list[int]:
 
 
 def architecture_flags(numbers: list[int]) -> list[str]:
-    """Machine code for each, from one translation to PTX. That PTX is kept for the driver to use on other cards."""
-    codes = ",".join(f"sm_{number}" for number in numbers)
-    return [f"--gpu-architecture=compute_{numbers[0]}", f"--gpu-code={codes},compute_{numbers[0]}"]
+    """Machine code for each. Translating to PTX takes long, so it is done once for Blackwell and once for older cards.
+
+    The newest PTX is kept too, and the driver compiles it for cards that have no machine code here.
+    """
+    older, blackwell = [n for n in numbers if n < BLACKWELL], [n for n in numbers if n >= BLACKWELL]
+    flags = []
+    for virtual, group in ((numbers[0], older), (BLACKWELL, blackwell)):
+        if group:
+            codes = [f"sm_{number}" for number in group] + [f"compute_{virtual}"] * (numbers[-1] in group)
+            flags.append(f"-gencode=arch=compute_{virtual},code=[{','.join(codes)}]")
+    return flags
 
 
 def openmp_flags() -> list[str]:

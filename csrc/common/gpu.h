@@ -16,6 +16,13 @@ namespace lowshot::cuda {
 constexpr int kWarp = 32;
 constexpr int kBlockThreads = 256;
 
+// Blackwell's compiler keeps more addresses in registers, so loops that are unrolled elsewhere would spill.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+constexpr bool kTightOnRegisters = true;
+#else
+constexpr bool kTightOnRegisters = false;
+#endif
+
 using Half = __half;
 LOWSHOT_KERNEL Half to_half(float value) { return __float2half_rn(value); }
 LOWSHOT_KERNEL float to_float(Half value) { return __half2float(value); }

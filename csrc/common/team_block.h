@@ -113,8 +113,10 @@ class TeamBlock {
     for (int r = warp(); r < count; r += warps()) {
       double* row = rows + Index(r) * stride;
       double dot = 0;
+      LOWSHOT_ROLLED
       for (int j = begin + lane(); j < end; j += kWarp) dot += row[j] * direction[j];
       dot = threads.warp_combine(dot, Add{});
+      LOWSHOT_ROLLED
       for (int j = begin + lane(); j < end; j += kWarp) row[j] -= dot * direction[j];
     }
     sync();
@@ -133,6 +135,7 @@ class TeamBlock {
  private:
   template <int Batch>
   LOWSHOT_KERNEL void update_rows(double* a, int stride, int begin, int end, const double* v, const double* w, const double* x, double* y) {
+    LOWSHOT_ROLLED
     for (int i = begin + warp(); i < end; i += warps()) {
       double* row = a + Index(i) * stride;
       const double v_i = v[i], w_i = w[i];

@@ -36,8 +36,9 @@ class _Plan(NamedTuple):
 def _products_pay(shape: Shape) -> bool:
     """Products cost more launches, and passes over both operands. The constants are an H100's, in differences."""
     episodes, queries, classes, dimensions = shape
-    launches, passes = 2.5e8, episodes * (16 * queries + 24 * classes) * dimensions
-    return dimensions >= 16 and episodes * queries * classes * dimensions > max(launches, passes)
+    differences = episodes * queries * classes * max(dimensions, 64)  # Fewer dimensions leave lanes idle.
+    launches, passes = 3e8, episodes * (queries * (35 * dimensions + 8000) + classes * 55 * dimensions)
+    return dimensions >= 16 and differences > max(launches, passes)
 
 
 def _most_cells(device: int) -> int:

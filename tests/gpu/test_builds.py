@@ -32,7 +32,9 @@ def test_cuda_compiles_without_warnings_or_spills(setup_script, source, tmp_path
     numbers = [75, *SHARED_LIMITS]
     flags = [*setup_script["NVCC_FLAGS"], *setup_script["architecture_flags"](numbers), "--Werror=all-warnings"]
     command = [nvcc, *flags, "-Xptxas=-v", "-c", source, "-o", tmp_path / "cuda.o"]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    log = done.stderr
+    assert done.returncode == 0, [line for line in log.splitlines() if "error" in line]
     assert "warning" not in log
     assert set(re.findall(r"entry function .* for 'sm_(\d+)'", log)) == set(map(str, numbers))
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}

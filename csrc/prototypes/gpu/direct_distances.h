@@ -89,7 +89,7 @@ struct DirectDistances {
   LOWSHOT_KERNEL T all_pairs(const T* queries, int rows, const T* prototypes, int classes) const {
     const int dimensions = int(problem.shape.dimensions);
     T sums[kWarp] = {};
-#pragma unroll(8 / sizeof(T))
+#pragma unroll(sizeof(T) == 4 && !kTightOnRegisters ? 2 : 1)
     for (int k = lane_rank(); k < dimensions; k += kWarp) {
       T query[kRows];
       for (int i = 0; i < kRows; ++i) query[i] = read_only(queries + (lesser(i, rows - 1) * dimensions + k));

@@ -1,6 +1,8 @@
 // The gradients of squared distances by plain differences. Nothing is atomic, so bits repeat.
 #pragma once
 
+#include <type_traits>
+
 #include "prototypes/gpu/totals.h"
 
 namespace lowshot::cuda {
@@ -20,7 +22,7 @@ struct DirectGradient {
 
   Index episodes, owns, others, dimensions;
   Index own_stride, other_stride;  // in the weights
-  int lanes = lanes_for(ceil_div(dimensions, kQuad));  // along the dimensions; the warp's other lanes take other rows
+  int lanes = greater(+kRows, lanes_for(ceil_div(dimensions, kQuad)));  // along the dimensions; the warp's other lanes take other rows
   Index row_tiles = ceil_div(owns, kRows), column_tiles = ceil_div(dimensions, lanes * kQuad);
   Index tiles = episodes * row_tiles * column_tiles;
   int warps = warp_count();  // for one task
@@ -36,8 +38,8 @@ struct DirectGradient {
 
   int warp_count() const {
     const Index length = others * lanes / kWarp;
-    const bool fills_the_card = tiles >= kBusyBlocks * kBlockWarps / 2;
-    return length <= kShortSum || (fills_the_card && length <= kMostInOnePart / kBlockWarps * 2) ? 1 : kBlockWarps;
+    // The more tasks there are to keep the card busy, the longer a sum one warp may take alone.
+    return length <= lesser(greater(kShortSum, tiles / kBlockWarps), kLongestSum / 4) ? 1 : kBlockWarps;
   }
 
   Index part_count() const {
@@ -92,37 +94,41 @@ struct DirectGradient {
     for (int i = 0; i < kRows; ++i) mine[i] = load_quad(own + (episode * owns + first_own + lesser(i, rows - 1)) * dimensions, column, width);
 
     const Index begin = parts == 1 ? 0 : others * part / parts, end = parts == 1 ? others : others * (part + 1) / parts;
-    const Index first = begin + (Group{lanes}.place_in_block() & (step - 1));
+    const int own_turn = lane_rank() >> lowest_bit(lanes);
+    const Index first = begin + (Group{lanes}.place_in_block() & (step - 1)) - own_turn;  // the warp's first other
     const T* their_row = other + (episode * others + first) * dimensions;
-    const T* their_weights = weights + episode * owns * others + first_own * own_stride + first * other_stride;
-    auto add = [&](Quad<T> position, auto weight_of) {
+    const T* their_weights = weights + episode * owns * others + (first_own + lesser(lane_rank() % kRows, rows - 1)) * own_stride + first * other_stride;
+
+    // Several others are loaded at once. A lane loads the weights of one own row, and shuffles hand them round.
+    // Where the whole warp has the same others, one load fetches all their weights.
+    constexpr int kAtOnce = sizeof(T) == 8 ? 1 : kTightOnRegisters ? 2 : 4;
+    auto add_all = [&](auto width_tag) {
+      constexpr bool is_wide = decltype(width_tag)::value;
+      LOWSHOT_ROLLED
+      for (int left = int(end - first); left > 0; left -= kAtOnce * step) {
+        auto load_weight = [&](int turn) { return turn < left ? read_only(their_weights + turn * other_stride) : 0; };
+        T loaded[kAtOnce];
+        Quad<T> positions[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        const T weight = weight_of(i);
-        for (int k = 0; k < kQuad; ++k) sums[i][k] += weight * (mine[i][k] - position[k]);
+        for (int n = 0; n < kAtOnce; ++n) {
+          const int turn = n * step + (is_wide ? 0 : own_turn);
+          if (!is_wide || n == 0) loaded[n] = load_weight(is_wide ? lane_rank() / kRows % kAtOnce * step : turn);
+          positions[n] = load_quad(their_row + (turn < left ? turn : 0) * dimensions, column, width);
+        }
+#pragma unroll
+        for (int n = 0; n < kAtOnce; ++n) {
+          if (n * step >= left) continue;
+#pragma unroll
+          for (int i = 0; i < kRows; ++i) {
+            const T weight = is_wide ? shuffle(loaded[0], n * kRows + i) : shuffle(loaded[n], (lane_rank() & -kRows) + i);
+            for (int k = 0; k < kQuad; ++k) sums[i][k] += weight * (mine[i][k] - positions[n][k]);
+          }
+        }
+        their_row += kAtOnce * step * dimensions, their_weights += kAtOnce * step * other_stride;
       }
     };
-    int left = int(end - first);
-    if (lanes < kWarp) {
-      LOWSHOT_ROLLED
-      for (; left > 0; left -= step, their_row += step * dimensions, their_weights += step * other_stride)
-        add(load_quad(their_row, column, width), [&](int i) { return read_only(their_weights + lesser(i, rows - 1) * own_stride); });
-      return;
-    }
-    // The whole warp has the same others. It loads several at once, with one of their weights in each lane.
-    constexpr int kAtOnce = 16 / sizeof(T);
-    const int loaded_other = lane_rank() / kRows % kAtOnce;
-    their_weights += lesser(lane_rank() % kRows, rows - 1) * own_stride + loaded_other * step * other_stride;
-    LOWSHOT_ROLLED
-    for (; left > 0; left -= kAtOnce * step, their_row += kAtOnce * step * dimensions, their_weights += kAtOnce * step * other_stride) {
-      const T loaded_weight = loaded_other * step < left ? read_only(their_weights) : 0;
-      Quad<T> positions[kAtOnce];
-#pragma unroll
-      for (int n = 0; n < kAtOnce; ++n) positions[n] = load_quad(their_row + (n * step < left ? n * step * dimensions : 0), column, width);
-#pragma unroll
-      for (int n = 0; n < kAtOnce; ++n)
-        if (n * step < left) add(positions[n], [&](int i) { return shuffle(loaded_weight, n * kRows + i); });
-    }
+    if (lanes == kWarp) add_all(std::true_type{});
+    else add_all(std::false_type{});
   }
 
   // Warp i gets the block's total of own row i.

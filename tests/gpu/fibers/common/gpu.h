@@ -22,6 +22,7 @@ using std::fabs, std::fmax, std::fmin, std::ilogb, std::ldexp, std::log1p;
 
 constexpr int kWarp = 32;
 constexpr int kBlockThreads = 256;
+constexpr bool kTightOnRegisters = false;
 
 using Half = _Float16;
 inline Half to_half(float value) { return Half(value); }
