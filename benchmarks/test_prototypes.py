@@ -1,4 +1,4 @@
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +30,26 @@ def three_gemms(q, p, _target, scores, by_query, by_prototype):
     torch.matmul(scores.mT, q.detach(), out=by_prototype)
 
 
+class OnlyAllocates(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, q, p, _target):
+        ctx.gradients = torch.empty_like(q), torch.empty_like(p), None
+        return q.new_empty(())
+
+    @staticmethod
+    def backward(ctx, _upstream):
+        return ctx.gradients
+
+
+@cache
+def one(device):
+    return torch.ones((), device=device)
+
+
+def only_allocate(q, p, target):
+    torch.autograd.grad(OnlyAllocates.apply(q, p, target), [q, p], [one(q.device)])
+
+
 def forms(head, gemm):
     logits = {"broadcast": baselines.logits_broadcast, "cdist": baselines.logits_cdist, "GEMM form": gemm}
     return {name: head(form) for name, form in logits.items()}
@@ -51,6 +71,8 @@ def episodes(op, count, queries, classes, dimensions, suite="main", floor=False,
     if floor:
         ours, others = partial(first, ours), {name: partial(first, form) for name, form in others.items()}
         others["3 bare GEMMs"] = Plain(three_gemms, floor=True)
+    elif suite == "main" and arity == 3 and count == 1 and queries <= 75:
+        others = others | {"a Function that only allocates": Plain(only_allocate, floor=True)}
 
     def inputs(setting):
         q, p = (leaf(*batch, rows, dimensions, device=setting.device, scale=0.1) for rows in (queries, classes))
@@ -88,6 +110,7 @@ def affordable(count, rows, classes, dimensions):
 
 RANGES = (1, 64), (1, 5000), (2, 2000), (3, 2048)
 CASES = [
+    episodes("prototype_cross_entropy", 1, 4, 2, 4),
     episodes("prototype_cross_entropy", 1, 75, 5, 640),
     episodes("prototype_cross_entropy", 8, 30, 5, 640),
     episodes("prototype_cross_entropy", 1, 300, 20, 512),

@@ -26,9 +26,8 @@ from lowshot_ext.prototypes.native import RUNNERS
 from lowshot_ext.prototypes.problem import CROSS_ENTROPY, LOG_SOFTMAX, LOGITS, Problem, Shape, operands
 
 _MOST_REMEMBERED = 1024
-_MOST_VALUES = (
-    1 << 23
-)  # Larger inputs gain nothing, and their gradients should be open to checkpointing and offloading.
+# Larger inputs gain nothing, and their gradients should be open to checkpointing and offloading.
+_MOST_VALUES = 1 << 23
 _shapes: dict[tuple[Any, ...], Shape | None] = {}
 
 

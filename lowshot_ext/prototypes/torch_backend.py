@@ -24,14 +24,22 @@ _MOST_FLOAT64_LOGITS, _LEAST_FLOAT32_LOSS = 1 << 16, 0.05
 def means(x: Tensor, labels: Tensor, classes: int) -> Tensor:
     checked = check_range("labels", labels, classes)
     safe = labels if checked else labels.clamp(0, classes - 1)
-    rows = x if x.shape[-2] <= _MOST_FLOAT32_ROWS else x.double()
-    zeros = rows.new_zeros(*x.shape[:-2], classes, x.shape[-1])
-    sums = zeros.scatter_add(-2, safe[..., None].expand(x.shape), rows)
-    counts = zeros[..., 0].scatter_add(-1, safe, torch.ones_like(safe, dtype=rows.dtype)).clamp(min=1)
-    # A label that could not be checked, and is out of range, makes its episode's counts NaN.
-    if not checked:
-        counts = counts.where((safe == labels).all(-1, keepdim=True), torch.nan)
-    return (sums / counts[..., None]).to(x.dtype)
+    *batch, rows, dimensions = x.shape
+    episodes = math.prod(batch)
+    # Each episode's classes get numbers of their own, so that one flat sum serves them all.
+    firsts = torch.arange(episodes, device=x.device)[:, None] * classes
+    index = (safe.reshape(episodes, rows) + firsts).flatten()
+    counts = index.new_zeros(episodes * classes).index_add(0, index, torch.ones_like(index)).clamp(min=1)
+    is_short = rows <= _MOST_FLOAT32_ROWS or (
+        can_read(labels) and bool(without_transforms(counts <= _MOST_FLOAT32_ROWS).all())
+    )
+    terms = (x if is_short else x.double()).reshape(episodes * rows, dimensions)
+    sums = terms.new_zeros(episodes * classes, dimensions).index_add(0, index, terms)
+    found = (sums / counts[:, None]).to(x.dtype).view(*batch, classes, dimensions)
+    if checked:
+        return found
+    # A label that could not be checked, and is out of range, makes its episode NaN.
+    return found * torch.where((safe == labels).all(-1), 1.0, torch.nan).to(x.dtype)[..., None, None]
 
 
 def _by_differences(queries: Tensor, prototypes: Tensor) -> Tensor:
