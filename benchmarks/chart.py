@@ -23,8 +23,8 @@ def main(results: str, picture: str) -> None:
         axes.bar_label(bars, [f"{speedup(row):.1f}x {fastest(row['baselines'])[0]}" for row in rows], padding=3, size=8)
         names += [row["work"] for row in rows]
     axes.set_yticks(range(len(names)), names, size=8)
-    axes.set(xscale="log", xlim=(1, 100), ylim=(len(names) - 0.4, -0.6), xlabel="times as fast as the fastest baseline")
-    axes.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
+    axes.set(xscale="log", xlim=(1, 40), ylim=(len(names) - 0.4, -0.6), xlabel="times as fast as the fastest baseline")
+    axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
     axes.set_title(f"Forward and backward on {found['machine']['device']}", size=11)
     axes.legend(loc="center right", fontsize=8)
     figure.savefig(picture, dpi=90)
