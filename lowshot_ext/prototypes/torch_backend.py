@@ -56,6 +56,8 @@ def distances_to(queries: Tensor, prototypes: Tensor, chosen: Tensor) -> Tensor:
 def _moved(queries: Tensor, prototypes: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Both about the median of three prototypes, which one outlier cannot move."""
     fixed = prototypes.detach()
+    if torch.compiler.is_compiling():  # A plain index would tie the graph to one number of classes.
+        fixed = fixed.index_select(-2, torch.arange(3, device=fixed.device) * (fixed.shape[-2] - 1) // 2)
     first, middle, last = fixed[..., 0, :], fixed[..., fixed.shape[-2] // 2, :], fixed[..., -1, :]
     median = middle.clamp(first.minimum(last), first.maximum(last))
     centre = median.nan_to_num(0, 0, 0).to(dtype)[..., None, :]

@@ -101,9 +101,9 @@ struct DirectGradient {
 
     // Several others are loaded at once. A lane loads the weights of one own row, and shuffles hand them round.
     // Where the whole warp has the same others, one load fetches all their weights.
-    constexpr int kAtOnce = sizeof(T) == 8 ? 1 : kTightOnRegisters ? 2 : 4;
     auto add_all = [&](auto width_tag) {
       constexpr bool is_wide = decltype(width_tag)::value;
+      constexpr int kAtOnce = sizeof(T) == 8 ? 1 : kTightOnRegisters || !is_wide ? 2 : 4;
       LOWSHOT_ROLLED
       for (int left = int(end - first); left > 0; left -= kAtOnce * step) {
         auto load_weight = [&](int turn) { return turn < left ? read_only(their_weights + turn * other_stride) : 0; };
