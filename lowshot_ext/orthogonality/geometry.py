@@ -33,6 +33,11 @@ class LayerShape(NamedTuple):
         return tuple([check.ceil_div(size, count) for size, count in zip(self.kernel, self.phases, strict=True)])
 
     @property
+    def lags(self) -> int:
+        """How many lags the self-convolution has, which is also how many real planes its transform has."""
+        return math.prod([2 * taps - 1 for taps in self.taps])
+
+    @property
     def columns(self) -> int:
         """Each phase acts as a channel of its own."""
         return self.channels * math.prod(self.phases)

@@ -1,6 +1,5 @@
 """The penalty and its gradient in Triton, for all of a network's layers at once."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -117,8 +116,7 @@ def _forward_outputs(flat: Tensor, numbers: list[int], _last: Any, _free: Any, w
     shapes, plane_values = layer_shapes(numbers), 0
     for shape in shapes:
         side, length = min(shape.filters, shape.columns), max(shape.filters, shape.columns)
-        planes = math.prod([2 * taps - 1 for taps in shape.taps])
-        plane_values += planes * shape.groups * side * round_up(length, ALIGNMENT)
+        plane_values += shape.lags * shape.groups * side * round_up(length, ALIGNMENT)
     kept = [flat.new_empty(plane_values), flat.new_empty(len(shapes), SCALE_FIELDS.value)] if with_gradient else []
     return [flat.new_empty(len(shapes)), *kept]
 

@@ -123,7 +123,7 @@ def padded_work(shapes: Sequence[LayerShape], tile: int) -> int:
     for shape in shapes:
         side, length = sorted((shape.filters, shape.columns))
         tiles = sum(map(len, _bands(shape.groups * side, side, tile)))
-        products = 2 * math.prod(2 * taps - 1 for taps in shape.taps) - 1
+        products = 2 * shape.lags - 1
         total += products * tiles * tile * tile * round_up(length, tile)
     return total
 

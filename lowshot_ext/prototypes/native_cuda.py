@@ -177,8 +177,7 @@ def run(problem: Problem) -> None:
 def scale_in_place(gradients: Sequence[Tensor], upstream: Tensor) -> None:
     """For contiguous gradients."""
     sizes = gradients[0].numel(), gradients[1].numel()
-    factor = upstream.resolve_neg() if upstream.is_neg() else upstream
-    C.gpu_scale_gradients(upstream.dtype is torch.float64, stream_of(upstream), factor, gradients, *sizes)
+    C.gpu_scale_gradients(upstream.dtype is torch.float64, stream_of(upstream), dense(upstream), gradients, *sizes)
 
 
 def means(problem: Means) -> list[Tensor]:
