@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from lowshot import LowShotClassifier, embed
-from lowshot.data.text_files import read_class_list
 from lowshot.images.backbone import load_backbone
-from lowshot.inputs import open_images
+from lowshot.io.sources import open_images
+from lowshot.io.text_files import read_class_list
 
 IMAGES_EACH, SHOTS, DRAWS = 25, 5, 20
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowshot_ext.orthogonality.geometry import describe, layer_shapes
-from lowshot_ext.orthogonality.torch_backend import penalty as _fourier_penalty
+from lowshot_ext.ops.orthogonality.geometry import describe, layer_shapes
+from lowshot_ext.ops.orthogonality.torch_backend import penalty as _fourier_penalty
 
 
 def covariance(x: Tensor) -> Tensor:

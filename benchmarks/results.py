@@ -14,7 +14,7 @@ import cpuinfo
 import torch
 
 from benchmarks.cases import OURS
-from lowshot.data.atomic import atomic_write
+from lowshot.io.atomic import atomic_write
 from lowshot_ext import build_info
 
 FORMAT = 2  # In format 1, "ms" was the best call's time. It is now the median's.

@@ -19,11 +19,11 @@ from lowshot import LowShotClassifier, embed
 from lowshot.images.backbone import load_backbone
 from lowshot.images.decoding import Preprocessing
 from lowshot.images.networks import NETWORKS
-from lowshot.inputs import open_images
+from lowshot.io.sources import open_images
+from lowshot.orthoshot.image_sampling import ImageStore, Sampler
 from lowshot.orthoshot.learner import Learner
 from lowshot.orthoshot.processes import Process
 from lowshot.orthoshot.recipe import RECIPES
-from lowshot.orthoshot.sampling import ImageStore, Sampler
 from lowshot.orthoshot.trainer import Trainer
 
 

@@ -7,10 +7,12 @@ import numpy as np
 
 from benchmarks import baselines
 from benchmarks.cases import Case, Plain, each_way
-from lowshot.cpaan import episodes, networks, objective
-from lowshot.cpaan.recipe import RECIPES
 from lowshot.data.classes import ClassRows
-from lowshot.methods import build_method
+from lowshot.methods.cpaan import gan as networks
+from lowshot.methods.cpaan import neighbour_sampling as episodes
+from lowshot.methods.cpaan import objective
+from lowshot.methods.cpaan.hyperparameters import RECIPES
+from lowshot.methods.registry import build_method
 
 
 def trainer(setting):

@@ -6,9 +6,9 @@ import numpy as np
 import typer
 
 import lowshot
-from lowshot.data.text_files import read_class_list
 from lowshot.evaluation.intervals import estimate
-from lowshot.inputs import open_images
+from lowshot.io.sources import open_images
+from lowshot.io.text_files import read_class_list
 from lowshot.orthoshot.recipe import RECIPES
 
 PAPER = {name: getattr(RECIPES["paper"], name) for name in ("support", "query", "task")}

@@ -10,12 +10,12 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from lowshot.cpaan.episodes import Episode
-from lowshot.cpaan.networks import Generator
-from lowshot.cpaan.objective import Objective
-from lowshot.cpaan.recipe import VARIANTS, Recipe
-from lowshot.cpaan.trainer import Trainer
-from lowshot.method import Run
+from lowshot.methods.cpaan.gan import Generator
+from lowshot.methods.cpaan.hyperparameters import VARIANTS, Recipe
+from lowshot.methods.cpaan.meta_training import Trainer
+from lowshot.methods.cpaan.neighbour_sampling import Episode
+from lowshot.methods.cpaan.objective import Objective
+from lowshot.methods.interface import Run
 
 TITLES = {"c-gan": "c-GAN", "ccyc-gan": "cCyc-GAN", "cdeli-gan": "cDeLi-GAN", "ccov-gan": "cCov-GAN"}
 COLOURS = ("tab:blue", "tab:green", "tab:red", "tab:orange")

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from lowshot_ext.prototypes.problem import Means, Problem
+from lowshot_ext.ops.prototypes.problem import Means, Problem
 
 _Array: TypeAlias = Tensor | None
 _Where: TypeAlias = int | tuple[int, int]  # CPU threads, or a CUDA device and stream

@@ -7,7 +7,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from lowshot_ext._backends import available_backends, default_backend
 from lowshot_ext._info import build_info
-from lowshot_ext.covariance.distance import (
+from lowshot_ext.ops.covariance.distance import (
     CovarianceDistanceFunction,
     CovarianceDistanceToFunction,
     KyFanNormFunction,
@@ -15,21 +15,21 @@ from lowshot_ext.covariance.distance import (
     covariance_distance_to,
     ky_fan_norm,
 )
-from lowshot_ext.covariance.matrix import CovarianceFunction, covariance
-from lowshot_ext.orthogonality.network import OrthogonalityPenalty
-from lowshot_ext.orthogonality.penalty import (
+from lowshot_ext.ops.covariance.matrix import CovarianceFunction, covariance
+from lowshot_ext.ops.orthogonality.network import OrthogonalityPenalty
+from lowshot_ext.ops.orthogonality.penalty import (
     OrthogonalityPenaltyFunction,
     ScaleFreePenaltyFunction,
     orthogonality_penalty,
 )
-from lowshot_ext.prototypes.functions import (
+from lowshot_ext.ops.prototypes.functions import (
     ClassPrototypesFunction,
     PrototypeCrossEntropyFunction,
     PrototypeLogitsFunction,
     PrototypeLogSoftmaxFunction,
     PrototypeTopkFunction,
 )
-from lowshot_ext.prototypes.ops import (
+from lowshot_ext.ops.prototypes.ops import (
     class_prototypes,
     prototype_cross_entropy,
     prototype_log_softmax,

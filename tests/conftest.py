@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,37 +14,6 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=1000)
 settings.load_profile("quick")
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _quicker_interpreter():
-    """Triton's interpreter patches its language again at every nested call. Once a launch for each module is enough."""
-    from triton.runtime import interpreter
-
-    from tests.gpu.emulation import tensor_core_product
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-    dot = interpreter.InterpreterBuilder.create_dot
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            scope = patch(function)
-            # Triton 3.6's own fails on current numpy, for a loop with a bound that is known only at run time.
-            interpreter.tl.tensor.__index__ = lambda value: int(value.handle.data.item())
-            return scope
-
-    def truncating_dot(builder, a, b, total, *options):
-        """The interpreter's own product rounds to nearest, which hides the drift of long sums."""
-        if a.data.dtype != np.float16:
-            return dot(builder, a, b, total, *options)
-        return interpreter.TensorHandle(tensor_core_product(a.data, b.data, total.data), total.dtype.scalar)
-
-    with pytest.MonkeyPatch.context() as changes:
-        changes.setattr(interpreter.InterpreterBuilder, "create_dot", truncating_dot)
-        changes.setattr(interpreter, "_patch_lang", patch_once)
-        changes.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: patched.clear() or launch(*a, **k))
-        yield
 
 
 @pytest.fixture(autouse=True)
@@ -96,3 +66,24 @@ def reduced_precision():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def make_classes(counts, dimensions=16, seed=0, separation=1.0):
+    """Classes that share a stretched covariance, so that base classes have something to teach."""
+    world, rng = np.random.default_rng(dimensions), np.random.default_rng(seed)
+    stretch = np.linalg.qr(world.normal(size=(dimensions, dimensions)))[0] * np.geomspace(3, 0.2, dimensions)
+    centres = separation * world.normal(size=(len(counts), dimensions))
+    labels = rng.permutation(np.repeat(np.arange(len(counts)), counts))
+    return (centres[labels] + rng.normal(size=(len(labels), dimensions)) @ stretch.T).astype(np.float32), labels
+
+
+@pytest.fixture
+def classes():
+    return make_classes
+
+
+@pytest.fixture
+def data():
+    """Eight base classes, two few-shot ones, and queries from all ten."""
+    (x, y), (queries, truth) = make_classes([40] * 8 + [5, 1]), make_classes([30] * 10, seed=1)
+    return SimpleNamespace(x=x, y=y, queries=queries, truth=truth)

@@ -7,15 +7,15 @@ from lowshot.errors import InputError
 
 if TYPE_CHECKING:
     from lowshot.classifier import LowShotClassifier
-    from lowshot.evaluation.compare import evaluate
-    from lowshot.inputs import embed
+    from lowshot.images.features import embed
+    from lowshot.jobs.evaluate import evaluate
     from lowshot.orthoshot.training import train_backbone
 
 __all__ = ["InputError", "LowShotClassifier", "embed", "evaluate", "train_backbone"]
 _HOMES = {
     "LowShotClassifier": "lowshot.classifier",
-    "evaluate": "lowshot.evaluation.compare",
-    "embed": "lowshot.inputs",
+    "evaluate": "lowshot.jobs.evaluate",
+    "embed": "lowshot.images.features",
     "train_backbone": "lowshot.orthoshot.training",
 }
 

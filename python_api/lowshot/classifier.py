@@ -13,20 +13,22 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from lowshot.cross_validation import HeldOutRows
-from lowshot.data.arrays import encode_labels, tensor_of
-from lowshot.data.atomic import PathLike
+from lowshot.data.arrays import tensor_of
 from lowshot.data.classes import ClassRows, find_base_classes
-from lowshot.data.text_files import plain_name
-from lowshot.devices import choose_device
+from lowshot.data.labels import encode_labels
 from lowshot.errors import InputError, check_integer
-from lowshot.fitting import fit_model
-from lowshot.images.sources import listing
-from lowshot.inputs import Dataset, backbone_named, read_data
-from lowshot.method import Run
-from lowshot.methods import choose_method, spell
-from lowshot.model import Model
-from lowshot.model_file import Saved, read_model, write_model
+from lowshot.images.features import backbone_named, read_data
+from lowshot.io.atomic import PathLike
+from lowshot.io.dataset import Dataset
+from lowshot.io.image_sets import listing
+from lowshot.io.text_files import plain_name
+from lowshot.methods.interface import Run
+from lowshot.methods.registry import choose_method, spell
+from lowshot.model.fitted import Model
+from lowshot.model.fitting import fit_model
+from lowshot.model.held_out_rows import HeldOutRows
+from lowshot.model.model_file import Saved, read_model, write_model
+from lowshot.runtime.devices import choose_device
 
 if TYPE_CHECKING:
     from lowshot.images.backbone import Backbone

@@ -16,7 +16,7 @@ from triton.runtime import JITFunction, driver
 
 import lowshot_ext as ext
 from lowshot_ext import _backends, _sizing
-from lowshot_ext.orthogonality import triton_backend
+from lowshot_ext.ops.orthogonality import triton_backend
 
 CAPABILITY = int(sys.argv[1])
 

@@ -14,7 +14,7 @@ import pybind11
 import torch
 
 from lowshot_ext._digest import source_digest
-from lowshot_ext.prototypes import native, native_cuda
+from lowshot_ext.ops.prototypes import native, native_cuda
 
 FIBERS = Path(__file__).parent / "fibers"
 ROOT = Path(__file__).parents[2]

@@ -13,7 +13,7 @@ import torch
 import lowshot_ext as ext
 from lowshot_ext import _backends, _self_check
 from lowshot_ext._native import C
-from lowshot_ext.prototypes import native_cuda
+from lowshot_ext.ops.prototypes import native_cuda
 from tests.gpu.emulation import simulate_cuda
 
 ROOT = Path(__file__).parents[2]

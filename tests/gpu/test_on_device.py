@@ -10,7 +10,7 @@ import torchvision
 
 import lowshot_ext as ext
 from lowshot import LowShotClassifier
-from lowshot.cpaan import trainer
+from lowshot.methods.cpaan import meta_training as trainer
 from lowshot_ext import _backends, _sizing
 from tests.ops import oracles
 from tests.ops.examples import every_op

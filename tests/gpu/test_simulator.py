@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lowshot_ext as ext
-from lowshot_ext.covariance import native
+from lowshot_ext.ops.covariance import native
 from tests.gpu.simulated import Simulated, build
 from tests.ops import oracles
 from tests.ops import test_covariance_distance as cases

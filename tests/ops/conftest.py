@@ -10,6 +10,7 @@ from lowshot_ext import _sizing
 from lowshot_ext._backends import OPS
 from lowshot_ext._native import C
 from tests.gpu.emulation import simulate_cuda
+from tests.gpu.interpreter import quicker_interpreter  # noqa: F401
 
 TARGETS = [*(f"cpu-native-{isa}" for isa in C.supported_isas()), "cpu-torch"]
 # "large" sends inputs of any size to the kernels for large ones.

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowshot_ext.prototypes import native_cuda
+from lowshot_ext.ops.prototypes import native_cuda
 from tests.ops import oracles
 from tests.ops.helpers import assert_matches, value_and_gradients
 

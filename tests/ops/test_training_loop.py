@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowshot_ext as ext
-from lowshot_ext.prototypes import torch_backend
+from lowshot_ext.ops.prototypes import torch_backend
 from tests.ops import oracles
 from tests.ops.examples import every_op
 from tests.ops.helpers import assert_matches, exact

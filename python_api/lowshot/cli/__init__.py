@@ -8,12 +8,12 @@ from typing import NoReturn
 
 import typer
 
-from lowshot.cli import backbones, demo, evaluate, info, models
+from lowshot.cli import backbones, demo, evaluate_command, info, models, train_backbone_command
 from lowshot.errors import InputError
 
 app = typer.Typer(help="Learn new classes from a few examples.", add_completion=False, pretty_exceptions_enable=False)
-_FOR_USE = (demo.demo, models.fit, models.add, models.predict, evaluate.evaluate)
-for command in (*_FOR_USE, backbones.embed, backbones.train_backbone, backbones.save_backbone, info.info):
+_FOR_USE = (demo.demo, models.fit, models.add, models.predict, evaluate_command.evaluate)
+for command in (*_FOR_USE, backbones.embed, train_backbone_command.train_backbone, backbones.save_backbone, info.info):
     app.command()(command)
 
 

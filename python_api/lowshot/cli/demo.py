@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from lowshot.cli.evaluate import print_results
+from lowshot.cli.evaluate_command import print_results
 from lowshot.cli.options import Device, Quiet, Seed
-from lowshot.data.atomic import check_writable
+from lowshot.io.atomic import check_writable
 
 
 def demo(
@@ -24,11 +24,11 @@ def demo(
     from sklearn.datasets import load_digits
 
     from lowshot.data.split import make_split
-    from lowshot.devices import choose_device
+    from lowshot.evaluation.all_classes import evaluate_lowshot
     from lowshot.evaluation.compare import choose_methods, fit_to_base
-    from lowshot.evaluation.digits_picture import draw_digits
-    from lowshot.evaluation.lowshot import evaluate_lowshot
-    from lowshot.method import Run
+    from lowshot.methods.interface import Run
+    from lowshot.reports.digits_picture import draw_digits
+    from lowshot.runtime.devices import choose_device
 
     print("Handwritten digits (UCI, by Alpaydin and Kaynak): 0 to 5 are base classes, and 6 to 9 are novel.")
     split = make_split(load_digits(return_X_y=True), np.arange(6), 5, seed)

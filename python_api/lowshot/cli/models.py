@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from lowshot.cli.options import BackboneName, Data, Device, Episodes, Labels, ModelFile, Output, Quiet, RecipeName, Seed
-from lowshot.data.atomic import check_writable
-from lowshot.data.predictions import Guess, write_predictions
 from lowshot.errors import InputError, about
+from lowshot.io.atomic import check_writable
+from lowshot.io.predictions import Guess, write_predictions
 
 if TYPE_CHECKING:
     from lowshot.classifier import Predictions
-    from lowshot.inputs import Dataset
+    from lowshot.io.dataset import Dataset
 
 UNKNOWN = "unknown"
 
@@ -44,10 +44,10 @@ def fit(
         check_writable(report, output, data, labels, checkpoint, backbone)
 
     from lowshot import LowShotClassifier
-    from lowshot.cpaan.recipe import VARIANTS
-    from lowshot.inputs import backbone_named, read_data
-    from lowshot.methods import choose_method
-    from lowshot.summary import Summary
+    from lowshot.images.features import backbone_named, read_data
+    from lowshot.methods.cpaan.hyperparameters import VARIANTS
+    from lowshot.methods.registry import choose_method
+    from lowshot.reports.fit_summary import Summary
 
     choose_method(method, recipe, episodes)  # a mistake should not wait for the images to be embedded
     dataset = read_data(data, labels, backbone_named(backbone), device, not quiet, need_labels=True).reported()
@@ -81,7 +81,7 @@ def add(
         raise InputError("--label must be a name, and cannot go with --labels")
 
     from lowshot import LowShotClassifier
-    from lowshot.data.text_files import typed_labels
+    from lowshot.io.text_files import typed_labels
 
     classifier = LowShotClassifier.load(model, device).set_params(verbose=not quiet)
     dataset, before = classifier.read(data, label or labels, need_labels=True).reported(), len(classifier.classes_)

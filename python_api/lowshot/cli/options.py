@@ -15,3 +15,7 @@ RecipeName = Annotated[str, Option("--recipe", help="CP-AAN's settings: default 
 Episodes = Annotated[int | None, Option(min=0, help="Training episodes, for methods that train.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
+Images = Annotated[Path, Argument(metavar="IMAGES", help="Class folders, a CSV or JSON list, an .npz or a pickle.")]
+LabelColumn = Annotated[str | None, Option(help="For a table: the column of labels, by name or by number from 0.")]
+IgnoreColumns = Annotated[str | None, Option(help="For a table: columns to leave out, such as id,date.")]
+Header = Annotated[bool | None, Option("--header/--no-header", help="For a table: whether a row names the columns.")]

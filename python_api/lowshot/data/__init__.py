@@ -1,1 +1,1 @@
-"""Features, labels and class statistics, and the files that hold them."""
+"""Features and labels in memory: rows by class, splits and episodes. Nothing here touches a file."""

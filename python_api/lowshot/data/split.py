@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowshot.data.arrays import encode_labels
 from lowshot.data.classes import ClassRows, find_base_classes
+from lowshot.data.labels import encode_labels
 from lowshot.errors import InputError
 
 Labelled = tuple[np.ndarray, np.ndarray]

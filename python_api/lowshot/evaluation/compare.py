@@ -3,24 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 
-from lowshot.data.arrays import as_features, as_labels
 from lowshot.data.classes import ClassMemory
-from lowshot.data.split import Labelled, Split, make_split
-from lowshot.devices import choose_device
-from lowshot.errors import InputError, check_integer
-from lowshot.evaluation.episodes import Episodes, evaluate_episodes
-from lowshot.evaluation.lowshot import evaluate_lowshot
+from lowshot.data.split import Split
+from lowshot.errors import InputError
+from lowshot.evaluation.all_classes import evaluate_lowshot
+from lowshot.evaluation.n_way import Episodes, evaluate_episodes
 from lowshot.evaluation.results import Results
-from lowshot.fitting import check_base_count, fit_model
-from lowshot.method import Run
-from lowshot.methods import METHOD_NAMES, Choice, choose_method, spell
-from lowshot.model import Model
-from lowshot.progress import note
+from lowshot.methods.interface import Run
+from lowshot.methods.registry import METHOD_NAMES, Choice, choose_method, spell
+from lowshot.model.fitted import Model
+from lowshot.model.fitting import check_base_count, fit_model
+from lowshot.runtime.progress import note
 
 # Moving and scaling the features changes nothing for these, so they can be fitted to the novel rows with no leak.
 _NEED_NO_BASE = ("prototypes", "logistic")
@@ -68,41 +64,3 @@ def compare(
     if auto := models.get("auto"):
         results.notes.append(f"auto chose {spell(auto.name, auto.method.settings)}: {auto.reason}.")
     return results
-
-
-def _checked(features: Any, labels: Any) -> Labelled:
-    features = as_features(features)
-    return features, as_labels(labels, len(features))
-
-
-def evaluate(
-    features: Any,
-    labels: Any,
-    methods: Sequence[str] = ("prototypes", "auto"),
-    *,
-    base_classes: Any = None,
-    test: tuple[Any, Any] | None = None,
-    shots: Sequence[int] = (1, 5),
-    trials: int = 8,
-    ways: int | None = None,
-    queries: int = 15,
-    tasks: int = 1000,
-    seed: int = 0,
-    device: str = "auto",
-    verbose: bool = False,
-) -> Results:
-    """Compare methods on classes that they see only a few rows of. Gains are measured from the first method.
-
-    With `ways`, on `tasks` N-way episodes; otherwise on `trials` draws of shots for all novel classes at once.
-    `base_classes=[]` makes every class novel. `test` is features and labels to take the queries from.
-    """
-    choices = choose_methods([methods] if isinstance(methods, str) else methods)
-    shots = sorted(set(np.ravel(shots).tolist()))
-    for name, value, least in (("trials", trials, 1), ("seed", seed, 0), *(("shots", k, 1) for k in shots or [0])):
-        check_integer(name, value, least)
-    base = None if base_classes is None else np.array(list(base_classes))
-    split = make_split(_checked(features, labels), base, max(shots), seed, test and _checked(*test))
-    episodes, run = None if ways is None else Episodes(ways, queries, tasks), Run(seed, verbose)
-    if episodes:
-        episodes.check(split, max(shots))
-    return compare(fit_to_base(split, choices, run, choose_device(device)), split, shots, episodes or trials, run)

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowshot.data.atomic import PathLike
-from lowshot.data.tensor_file import TensorFormat, assembling, checksum
 from lowshot.errors import InputError, images_extra
 from lowshot.images.decoding import Preprocessing
 from lowshot.images.networks import LEAST_SIZE, NETWORKS
-from lowshot.method import seeded
+from lowshot.io.atomic import PathLike
+from lowshot.io.tensor_file import TensorFormat, assembling, checksum
+from lowshot.runtime.torch_state import seeded
 
 BACKBONE_FILE = TensorFormat("backbone", 1)
 PRESETS = {"default": "vit_small_patch14_dinov2.lvd142m@168", "fast": "vit_small_patch14_dinov2.lvd142m@98"}
@@ -77,6 +77,11 @@ class Backbone:
     @property
     def description(self) -> dict[str, Any]:
         return {"name": self.name, "preprocessing": asdict(self.preprocessing), "checksum": self.checksum}
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """All that decides an image's features, in a form that JSON keeps."""
+        return json.loads(self.identity)
 
     @property
     def identity(self) -> str:

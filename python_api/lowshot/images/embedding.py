@@ -13,8 +13,8 @@ from lowshot.errors import InputError
 from lowshot.images.backbone import Backbone, normalised
 from lowshot.images.cache import FeatureCache, digest
 from lowshot.images.decoding import Preprocessing, content, decode
-from lowshot.images.sources import ImageSet
-from lowshot.progress import progress
+from lowshot.io.image_sets import ImageSet
+from lowshot.runtime.progress import progress
 
 # Pixels in one pass through a network: on a CPU, few enough to stay in its cache.
 _BATCH_PIXELS = {"cpu": 1 << 17, "cuda": 1 << 23}

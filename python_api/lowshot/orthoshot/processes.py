@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from lowshot.devices import choose_device
+from lowshot.runtime.devices import choose_device
 
 Value = TypeVar("Value")
 

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lowshot.data.atomic import PathLike
-from lowshot.data.tensor_file import TensorFormat, check_same_run, under
 from lowshot.errors import InputError
 from lowshot.images.backbone import normalised
+from lowshot.io.atomic import PathLike
+from lowshot.io.tensor_file import TensorFormat, check_same_run, under
 from lowshot.orthoshot.augmentation import Episode, augment
+from lowshot.orthoshot.image_sampling import Drawn, Sampler
 from lowshot.orthoshot.learner import Learner
 from lowshot.orthoshot.processes import Process
-from lowshot.orthoshot.sampling import Drawn, Sampler
-from lowshot.progress import note
+from lowshot.runtime.progress import note
 
 TRAINING_FILE = TensorFormat("training", 1)
 SECONDS_BETWEEN_CHECKPOINTS = 30.0

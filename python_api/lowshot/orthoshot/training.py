@@ -12,24 +12,26 @@ import numpy as np
 import torch
 from torch import nn
 
-from lowshot.data.atomic import PathLike, check_writable
-from lowshot.data.split import check_counts
-from lowshot.data.tensor_file import checksum
-from lowshot.data.text_files import read_class_list
+from lowshot.data.split import check_counts, make_split
 from lowshot.errors import InputError, about, check_choice, check_integer
-from lowshot.evaluation.compare import evaluate
+from lowshot.evaluation.compare import choose_methods, compare, fit_to_base
+from lowshot.evaluation.n_way import Episodes
 from lowshot.images.backbone import MOST_SIZE, Backbone, load_backbone
 from lowshot.images.decoding import Preprocessing, content, open_image
 from lowshot.images.embedding import attempt_each, run_network
 from lowshot.images.networks import LEAST_SIZE, NETWORKS
-from lowshot.images.sources import ImageSet, listing
-from lowshot.inputs import is_path, open_images
+from lowshot.io.atomic import PathLike, check_writable
+from lowshot.io.image_sets import ImageSet, listing
+from lowshot.io.sources import is_path, open_images
+from lowshot.io.tensor_file import checksum
+from lowshot.io.text_files import read_class_list
+from lowshot.methods.interface import Run
+from lowshot.orthoshot.image_sampling import ImageStore, Sampler
 from lowshot.orthoshot.learner import Learner
 from lowshot.orthoshot.processes import joined
 from lowshot.orthoshot.recipe import FINE_TUNING, RECIPES, Recipe, changed
-from lowshot.orthoshot.sampling import ImageStore, Sampler
 from lowshot.orthoshot.trainer import DIVERGED, Budget, History, Trainer
-from lowshot.progress import note
+from lowshot.runtime.progress import note
 
 _USUAL_MINUTES = {"cpu": 10.0, "cuda": 30.0}
 _MOST_PHOTO_SIZE, _CHARACTER_SIZE = {"cpu": 48, "cuda": 84}, 28
@@ -81,12 +83,7 @@ def _look_at(images: ImageSet) -> tuple[int, bool]:
 def _validator(store: ImageStore, device: torch.device) -> Callable[[nn.Module], list[float]]:
     check_counts(store.names, torch.from_numpy(store.counts), 6, "for 5-shot validation")
     labels, queries = np.arange(len(store.counts)).repeat(store.counts), min(15, int(store.counts.min()) - 5)
-    episodes: dict[str, Any] = {
-        "ways": min(5, len(store.counts)),
-        "queries": queries,
-        "tasks": 2000,
-        "device": str(device),
-    }
+    episodes = Episodes(ways=min(5, len(store.counts)), queries=queries, count=2000)
 
     def validate(network: nn.Module) -> list[float]:
         parts = np.array_split(np.arange(len(labels)), 1 + len(labels) // 1024)
@@ -95,7 +92,9 @@ def _validator(store: ImageStore, device: torch.device) -> Callable[[nn.Module],
         )
         if not np.isfinite(features).all():
             raise InputError(DIVERGED)
-        results = evaluate(features, labels, ["prototypes"], base_classes=[], **episodes)
+        split = make_split((features, labels), labels[:0], 5, 0)
+        models = fit_to_base(split, choose_methods(["prototypes"]), Run(), device)
+        results = compare(models, split, [1, 5], episodes, Run())
         return [results.accuracy("prototypes", shots, "accuracy").mean for shots in (1, 5)]
 
     return validate

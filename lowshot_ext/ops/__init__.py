@@ -1,0 +1,1 @@
+"""A folder for each op. `lowshot_ext` exports their public names."""

@@ -1,0 +1,1 @@
+"""Whole jobs, from what a user gives to the files that they asked for. Python and the commands share them."""

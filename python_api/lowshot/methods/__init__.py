@@ -1,0 +1,1 @@
+"""What a low-shot method is, the methods, and their names."""

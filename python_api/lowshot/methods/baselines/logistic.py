@@ -1,0 +1,22 @@
+"""Logistic regression on unit vectors, with no help for the small classes but equal weight."""
+
+from torch import Tensor
+
+from lowshot.data.classes import ClassMemory
+from lowshot.methods.interface import Method
+from lowshot.methods.linear_head import MOST_LINEAR_CLASSES, LinearHead
+
+
+class Logistic(Method):
+    keeps_rows = unit_length = True
+    most_classes = MOST_LINEAR_CLASSES
+
+    def __init__(self, dimensions: int, strength: float = 1.0) -> None:
+        super().__init__(dimensions)
+        self.linear = LinearHead(strength)
+
+    def update(self, memory: ClassMemory, changed: Tensor) -> None:
+        self.linear.fit(self.points(memory.example_rows), memory.examples.labels)
+
+    def scores(self, points: Tensor) -> Tensor:
+        return self.linear(points)

@@ -1,0 +1,1 @@
+"""A fitted model: choosing its method, calibrating it, growing it and saving it."""

@@ -1,0 +1,1 @@
+"""HTML pages, tables and pictures of what was found."""

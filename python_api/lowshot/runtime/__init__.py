@@ -1,0 +1,1 @@
+"""What every part needs while it runs: the device, torch's state, progress and settings."""

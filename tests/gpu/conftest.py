@@ -1,0 +1,1 @@
+from tests.gpu.interpreter import quicker_interpreter  # noqa: F401

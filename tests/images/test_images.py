@@ -1,0 +1,273 @@
+import csv
+import json
+import os
+import pickle
+import shutil
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from lowshot import InputError, LowShotClassifier, embed
+from lowshot.cli import run
+from lowshot.images import decoding
+from lowshot.images.backbone import load_backbone
+from lowshot.images.decoding import Preprocessing, decode
+from lowshot.io.sources import open_data
+
+NAMES = ["007", "NA", "<script>", "=1+1", "čáp"]
+
+
+@pytest.fixture(autouse=True)
+def photos(pictures, backbone_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(backbone_file, "net")
+    images, labels = pictures([12, 12, 12, 5, 1])
+    for number, (pixels, label) in enumerate(zip(images, labels, strict=True)):
+        Path("photos", NAMES[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(Path("photos", NAMES[label], f"{number:02}.png"))
+    return images, np.array(NAMES)[labels]
+
+
+def lowshot(line):
+    return run(line.split())
+
+
+def rows_of(path):
+    with Path(path).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_from_photos_to_predictions(photos, capsys):
+    Path("photos/empty").mkdir()
+    whole = Path("photos/007/00.png").read_bytes()
+    junk = {
+        "._x.jpg": b"x",
+        ".DS_Store": b"x",
+        "Thumbs.db": b"x",
+        "half.png": whole[:200],
+        "none.jpg": b"",
+        "copy.PNG": whole,
+    }
+    for name, content in junk.items():
+        Path("photos/NA", name).write_bytes(content)
+    assert lowshot("fit photos -o model --backbone net --report report.html") == 0
+    out, err = capsys.readouterr()
+    assert "Examples: čáp 1, =1+1 5, 007 12, <script> 12, NA 13" in out
+    assert "007/00.png (007) = NA/copy.PNG (NA)" in out
+    assert "for plain prototypes" in out
+    assert [line.split(":")[1].strip() for line in err.splitlines()] == ["empty", "NA/half.png", "NA/none.jpg"]
+    assert "<script>" not in Path("report.html").read_text()
+    assert "data:image/jpeg" in Path("report.html").read_text()
+
+    Path("net").unlink()  # the model holds it
+    assert lowshot("predict model photos -o out.csv --top 2") == 0
+    rows = rows_of("out.csv")
+    assert list(rows[0]) == ["item", "label", "probability", "label_2", "probability_2"]
+    assert [row["item"] for row in rows if not row["label"]] == ["NA/half.png", "NA/none.jpg"]
+    assert np.mean([row["item"].startswith(row["label"] + "/") for row in rows]) > 0.8
+    assert "'=1+1" in {row["label"] for row in rows}
+    with pytest.raises(InputError, match=r"half\.png"):
+        LowShotClassifier.load("model").predict("photos")
+
+
+def test_a_model_grows_from_one_photo(pictures, capsys):
+    images, labels = pictures([0] * 5 + [4], seed=1)
+    for number, pixels in enumerate(images):
+        Image.fromarray(pixels).save(f"{number}.JPG", quality=95)
+    LowShotClassifier(backbone="net").fit("photos").save("model")
+    shutil.rmtree("photos")
+    assert lowshot("predict model . --unknown -o before.csv") == 0
+    assert lowshot("add model 0.JPG --label 12 -o model") == 0
+    assert lowshot("predict model . --unknown -o after.csv") == 0
+    assert {row["label"] for row in rows_of("before.csv")} == {"unknown"}
+    assert {row["label"] for row in rows_of("after.csv")} == {"12"}
+    assert LowShotClassifier.load("model").add_classes(["1.JPG"], ["NA"]).class_counts_.sum() == 42 + 2
+    assert labels.tolist() == [5] * 4
+
+
+def test_only_new_or_changed_images_are_embedded(photos):
+    first = embed("photos", "net")
+    assert (first.computed, embed("photos", "net").computed) == (42, 0)
+    path, before = Path("photos/007/00.png"), Path("photos/007/00.png").stat()
+    Image.fromarray(255 - photos[0][0]).save(path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    again = embed("photos", "net")
+    assert again.computed == 1
+    assert (again.features != first.features).any(1).tolist() == [True] + [False] * 41
+
+
+def test_a_damaged_or_full_cache_costs_only_time():
+    first, connect = embed("photos", "net"), sqlite3.connect
+    (cache,) = Path(os.environ["LOWSHOT_CACHE"]).iterdir()
+
+    def on_a_full_disk(*arguments, **options):
+        database = connect(*arguments, **options)
+        database.execute("pragma max_page_count = 1")
+        return database
+
+    with mock.patch.object(sqlite3, "connect", on_a_full_disk), pytest.warns(UserWarning, match="full"):
+        embed(np.random.default_rng(0).integers(256, size=(50, 16, 16), dtype=np.uint8), "net")
+    assert embed("photos", "net").computed == 0
+    cache.write_bytes(b"not a database" * 99)
+    with pytest.warns(UserWarning, match="without the feature cache"):
+        np.testing.assert_array_equal(embed("photos", "net").features, first.features)
+
+
+def test_an_image_is_embedded_alike_alone_and_in_any_batch(photos, monkeypatch):
+    monkeypatch.setenv("LOWSHOT_CACHE", "off")
+    backbone, order = load_backbone("net"), np.random.default_rng(0).permutation(42)
+    together = embed(photos[0], backbone).features
+    np.testing.assert_allclose(embed(photos[0][order], backbone).features, together[order], atol=1e-5)
+    np.testing.assert_allclose(embed("photos/007/03.png", backbone).features[0], together[3], atol=1e-5)
+    torch.testing.assert_close(dict(backbone.network.state_dict()), backbone.weights, rtol=0, atol=0)
+
+
+def turned(image, path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    image.rotate(90, expand=True).save(path, exif=exif, quality=98, subsampling=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("turned.jpg", turned),
+        ("deep.png", lambda image, path: Image.fromarray(np.asarray(image)[..., 0].astype(np.uint16) * 257).save(path)),
+        ("float.tif", lambda image, path: Image.fromarray(np.asarray(image)[..., 0] / np.float32(255)).save(path)),
+        *((f"{mode}.png", lambda image, path, m=mode: image.convert(m).save(path)) for mode in ("L", "LA", "RGBA")),
+        ("palette.png", lambda image, path: image.quantize().save(path)),
+        ("cmyk.jpg", lambda image, path: image.convert("CMYK").save(path, quality=98)),
+        ("plain.webp", lambda image, path: image.save(path, lossless=True)),
+    ],
+)
+def test_any_way_of_saving_gives_the_same_pixels(name, save):
+    ramp = np.add.outer(np.arange(60) * 3, np.arange(40)).astype(np.uint8)
+    save(Image.fromarray(ramp).convert("RGB"), name)
+    expected = decode(ramp, Preprocessing(32)).astype(int)
+    assert np.abs(decode(Path(name).read_bytes(), Preprocessing(32)) - expected).max() <= 2
+
+
+def test_too_many_pixels_are_refused_before_decoding(monkeypatch):
+    monkeypatch.setattr(decoding, "MOST_PIXELS", 100)
+    with pytest.raises(InputError, match="more than 100 pixels"):
+        decode(Path("photos/007/00.png").read_bytes()[:60], Preprocessing(16))
+
+
+def test_every_layout_gives_the_same_images(photos):
+    images, labels = photos
+    files = sorted(Path("photos").glob("*/*"), key=lambda path: path.name)
+    Path("flat/images").mkdir(parents=True)
+    for number, file in enumerate(files):
+        shutil.copy(file, "flat/images")
+        (part := Path("parts", ("train", "test")[number % 2], file.parent.name)).mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, part)
+    pairs = [(file.name, label) for file, label in zip(files, labels, strict=True)]
+    Path("flat/train.csv").write_text(
+        "filename,label\n" + "".join(f"{name},{label}\n" for name, label in pairs), "utf-8"
+    )
+    lines = [
+        "My photos;;",
+        "",
+        "Class;Size;File",
+        *(f'{label};3;"flat\\images\\{name}"' for name, label in pairs),
+        ";;",
+    ]
+    Path("saved.csv").write_text("\r\n".join(lines), "utf-8-sig")
+    Path("bare.tsv").write_text("".join(f"{file}\t{file.parent.name}\n" for file in files), "utf-8")
+    Path("spaced.txt").write_text(Path("bare.tsv").read_text("utf-8").replace("\t", " "), "utf-8")
+    numbers = [NAMES.index(label) for label in labels]
+    Path("a.json").write_text(
+        json.dumps({"image_names": list(map(str, files)), "image_labels": numbers, "label_names": NAMES})
+    )
+    np.savez("a.npz", images=images, labels=labels)
+    np.savez("floats.npz", images=images.transpose(0, 3, 1, 2) / 255, labels=labels)
+    Path("a.pickle").write_bytes(pickle.dumps({"data": images, "labels": labels.tolist()}, 2))
+    by_class = {name: np.flatnonzero(labels == name).tolist() for name in NAMES}
+    Path("a.pkl").write_bytes(pickle.dumps({"image_data": images, "class_dict": by_class}))
+
+    def contents(source):
+        found = open_data(source, need_labels=True)
+        pixels = (decode(decoding.content(image), Preprocessing(16)).tobytes() for image in found.sources)
+        return sorted(zip(found.labels.tolist(), pixels, strict=True))
+
+    for source in (
+        "parts",
+        "flat",
+        "flat/train.csv",
+        "saved.csv",
+        "bare.tsv",
+        "spaced.txt",
+        "a.json",
+        "a.npz",
+        "floats.npz",
+        "a.pickle",
+        "a.pkl",
+    ):
+        assert contents(source) == contents("photos"), source
+
+
+def test_nested_folders_are_classes_and_a_link_back_up_ends():
+    shutil.move("photos/NA", "photos/007/inner")
+    Path("photos/007/inner/up").symlink_to("..")
+    found = open_data("photos")
+    assert len(found) == 42
+    assert "007/inner" in found.labels
+
+
+@pytest.mark.parametrize(("name", "size"), [("test_resnet", 32), ("test_vit", 48)])
+def test_a_timm_model_works_from_a_folder_and_then_from_the_model_alone(name, size, monkeypatch):
+    timm.models._hub.save_for_hf(timm.create_model(name), "saved", safe_serialization=True)
+    assert lowshot(f"save-backbone saved@{size} -o file") == 0
+    model = LowShotClassifier(backbone=f"saved@{size}").fit("photos")
+    model.save("model")
+    expected = model.decision_function("photos")
+    assert embed("photos", "file").computed == 0
+    shutil.rmtree("saved")
+    monkeypatch.setenv("LOWSHOT_CACHE", "off")
+    np.testing.assert_allclose(LowShotClassifier.load("model").decision_function("photos"), expected, atol=1e-3)
+
+
+def test_no_network_gets_one_line():
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": "hub", "HF_HUB_CACHE": "hub"}
+    command = [sys.executable, "-m", "lowshot", "fit", "photos", "-o", "model"]
+    done = subprocess.run(command, env=offline, capture_output=True, text=True, check=False)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1
+    assert "needs the network once" in line
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fit nothing -o out", "nothing: No such file"),
+        ("fit hollow -o out", "hollow: holds no images"),
+        ("fit photos/NA -o out", "has no labels"),
+        ("fit photos -o out --backbone resnet81", "Did you mean 'resnet18'"),
+        ("fit photos -o out --backbone conv4", "no pretrained weights"),
+        ("fit photos -o out --backbone nowhere/net", "nowhere/net: no such file"),
+        ("fit photos -o out --backbone fast@big", "size must be"),
+        ("fit photos -o out --backbone plain", "is a lowshot model, not a backbone"),
+        ("fit photos -o out --backbone net --device cuda:99", "not available"),
+        ("fit photos -o out --backbone net --report out", "choose another name"),
+        ("fit missing.csv -o out --backbone net", "no image could be read; a.jpg: no such file"),
+        ("predict plain photos -o out", "fitted to features"),
+        ("add plain photos/NA/12.png -o out", "has no labels"),
+        ("embed photos -o out", "must end in .npz"),
+    ],
+)
+def test_a_mistake_gets_one_line(line, message, capsys):
+    Path("hollow").mkdir()
+    Path("missing.csv").write_text("a.jpg,cat\nb.jpg,dog")
+    LowShotClassifier().fit([[0], [1]], ["a", "b"]).save("plain")
+    assert lowshot(line) == 1
+    (shown,) = capsys.readouterr().err.splitlines()
+    assert message in shown
+    assert not Path("out").exists()
