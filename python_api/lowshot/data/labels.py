@@ -1,50 +1,225 @@
-"""Checks labels as users pass them. Some messages are worded as scikit-learn's own checks require."""
+"""The one canonical form of labels. Some messages are worded as scikit-learn's own checks require."""
 
+import re
+import unicodedata
 import warnings
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
-from sklearn.exceptions import DataConversionWarning
 
 from lowshot.data.arrays import to_numpy
 from lowshot.errors import InputError
 
-MOST_CLASSES = 100_000
+MAX_CLASSES = 100_000
+MOST_CLASSES = MAX_CLASSES
+# numpy gives every label the room of the longest one.
+MAX_LABEL_LENGTH = 500
+
+_INTEGER = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
+# A whole number as a float is written: 7.0 by pandas, and 7.000000000000000000e+00 by np.savetxt.
+_WHOLE_FLOAT = re.compile(r"(0|-?[1-9]\d{0,14})\.0+|-?\d\.\d{18}e\+(0\d|1[0-4])", re.ASCII)
+_BOOLEANS = {"true": True, "false": False}
+
+
+def canonical_text(label: str) -> str:
+    """A label with no space around it, and with its accents composed (Unicode's NFC)."""
+    return unicodedata.normalize("NFC", label.strip())
+
+
+def _plain_spelling(label: str) -> str:
+    """What all spellings of a label share: `1.0` and `1` give `1`. Other numbers, such as `007`, stay as they are."""
+    text = canonical_text(label)
+    if _WHOLE_FLOAT.fullmatch(text) and Decimal(text) % 1 == 0:
+        return str(int(Decimal(text)))
+    return text
+
+
+def _text_array(labels: Sequence[str]) -> np.ndarray:
+    """Canonical text. Lengths are checked before numpy makes room for them."""
+    canonical = {label: canonical_text(label) for label in set(labels)}
+    longest = max(canonical, key=lambda label: len(canonical[label]), default="")
+    if len(canonical_text(longest)) > MAX_LABEL_LENGTH:
+        raise InputError(
+            f"the label in row {labels.index(longest)} (from 0) has {len(longest):,} characters; "
+            f"the limit is {MAX_LABEL_LENGTH}"
+        )
+    return np.array([canonical[label] for label in labels], dtype=str)
+
+
+def _from_objects(items: list[Any]) -> np.ndarray:
+    """An array of text or of numbers, from Python values, numpy scalars or 0-d tensors."""
+    items = [item.item() if getattr(item, "ndim", None) == 0 else item for item in items]
+    is_text = bool(items) and isinstance(items[0], (str, bytes))
+    for row, item in enumerate(items):
+        if isinstance(item, (str, bytes)) != is_text or not np.isscalar(item):
+            raise InputError(f"labels must be all text or all numbers, but row {row} holds {item!r}")
+    if not is_text:
+        return np.array(items)
+    try:
+        return _text_array([item.decode() if isinstance(item, bytes) else item for item in items])
+    except UnicodeDecodeError as error:
+        raise InputError("labels are bytes, but not UTF-8") from error
 
 
 def as_labels(labels: Any, rows: int) -> np.ndarray:
-    """One whole number or one string per row."""
+    """Check labels, and give them in canonical form.
+
+    Numbers keep their type. Text loses the spaces around it and has its accents composed, so that labels which look
+    the same are the same.
+
+    Args:
+        labels: whole numbers, booleans or text, as a list, array, tensor or Series.
+        rows: how many there must be.
+
+    Returns:
+        An array [rows].
+
+    Example:
+        >>> as_labels(["dog ", "dog", "007"], 3).tolist()
+        ['dog', 'dog', '007']
+    """
     if labels is None:
         raise InputError("labels are missing: this requires y to be passed, but the target y is None")
-    # numpy would turn a list's 1 and "1" into the same string.
-    array = np.asarray(to_numpy(labels), dtype=object if isinstance(labels, (list, tuple)) else None)
+    if isinstance(labels, (list, tuple)):
+        # As objects, since numpy would turn a list's 1 and "1" into the same string.
+        array = np.array([to_numpy(label) for label in labels], dtype=object)
+    else:
+        array = np.asarray(to_numpy(labels))
     if array.ndim == 2 and array.shape[1] == 1:
+        from sklearn.exceptions import DataConversionWarning
+
         warnings.warn("A column-vector y was passed when a 1d array was expected", DataConversionWarning, stacklevel=2)
         array = array[:, 0]
     if array.shape != (rows,):
         raise InputError(f"labels must have one entry for each of the {rows} feature rows, got shape {array.shape}")
-    if array.dtype.kind in "OT":
-        items = array.tolist()
-        kinds = [isinstance(item, (str, bytes)) for item in items]
-        for row, item in enumerate(items):
-            if kinds[row] != kinds[0] or not np.isscalar(item):
-                raise InputError(f"labels must be all text or all numbers, but row {row} holds {item!r}")
-        array = np.array(items)
-    if array.dtype.kind == "S":
-        try:
-            array = np.char.decode(array, "utf-8")
-        except UnicodeDecodeError as error:
-            raise InputError("labels are bytes, but not UTF-8") from error
+    if array.dtype.kind == "U":
+        return _text_array(array.tolist())
+    if array.dtype.kind in "OST":
+        array = _from_objects(array.tolist())
     if array.dtype.kind not in "Uiubf":
         raise InputError(f"labels must be text or whole numbers, got {array.dtype}")
-    if array.dtype.kind == "f" and (bad := np.flatnonzero(~np.isfinite(array) | (array != np.floor(array)))).size:
-        raise InputError(f"labels must be classes, not continuous values, but row {bad[0]} holds {array[bad[0]]}")
+    if array.dtype.kind == "f":
+        fractions = np.flatnonzero(~np.isfinite(array) | (array != np.floor(array)))
+        if fractions.size:
+            row = fractions[0]
+            raise InputError(f"labels must be classes, not continuous values, but row {row} holds {array[row]}")
     return array
 
 
+def typed_labels(cells: Sequence[str] | np.ndarray) -> np.ndarray:
+    """Labels from text: numbers if all are written as whole numbers, and otherwise text, so that `007` stays `007`.
+
+    Args:
+        cells: each row's label as it was written.
+
+    Returns:
+        An array [rows] in canonical form. `1` and `1.0` are one label, even among others that are text.
+
+    Example:
+        >>> typed_labels(["1.0", "1", "2"]).tolist(), typed_labels(["007", "1"]).tolist()
+        ([1, 1, 2], ['007', '1'])
+    """
+    texts = _text_array(cells.tolist() if isinstance(cells, np.ndarray) else cells)
+    distinct, places = np.unique(texts, return_inverse=True)
+    names = distinct.tolist()
+    spellings = [_plain_spelling(name) for name in names]
+    if all(_INTEGER.fullmatch(spelling) for spelling in spellings):
+        all_floats = all(_WHOLE_FLOAT.fullmatch(name) for name in names)
+        return np.array([int(spelling) for spelling in spellings], np.float64 if all_floats else np.int64)[places]
+    first_names: dict[str, str] = {}
+    merged = [first_names.setdefault(spelling, name) for spelling, name in zip(spellings, names, strict=True)]
+    return np.array(merged)[places]
+
+
+def _warn_of_letter_case(names: Iterable[Any]) -> None:
+    """Such classes may be a slip or, as with letters of an alphabet, be meant. So they are named and kept apart."""
+    first_names: dict[str, str] = {}
+    for name in sorted(name for name in set(names) if isinstance(name, str)):
+        first = first_names.setdefault(name.casefold(), name)
+        if first != name:
+            message = f"The labels {first!r} and {name!r} differ only in letter case, and are taken as two classes"
+            # From this line whoever calls, so that Python shows it once.
+            warnings.warn(message, stacklevel=1)
+            return
+
+
+def _unlike(given: np.ndarray, known: np.ndarray) -> InputError:
+    return InputError(f"the known labels are like {known[0].item()!r}, but these are like {given[0].item()!r}")
+
+
+def _match_text(given: np.ndarray, known: np.ndarray) -> np.ndarray:
+    known_names = set(known.tolist())
+    by_spelling = {_plain_spelling(name): name for name in sorted(known_names, reverse=True)}
+    distinct, places = np.unique(given, return_inverse=True)
+    names = [
+        name if name in known_names else by_spelling.get(_plain_spelling(name), name)
+        for name in map(str, distinct.tolist())
+    ]
+    _warn_of_letter_case([*known_names, *names])
+    return np.array(names, dtype=str)[places]
+
+
+def _match_numbers(given: np.ndarray, known: np.ndarray) -> np.ndarray:
+    if given.dtype.kind == "U":
+        texts = given.tolist()
+        if known.dtype.kind == "b" and all(text.lower() in _BOOLEANS for text in texts):
+            return np.array([_BOOLEANS[text.lower()] for text in texts])
+        words = [not _INTEGER.fullmatch(_plain_spelling(text)) for text in texts]
+        if any(words):
+            raise _unlike(given[words], known)
+        given = typed_labels(texts)
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = given.astype(known.dtype)
+    if converted.tolist() == given.tolist():
+        return converted
+    if known.dtype.kind == "b":
+        raise _unlike(given[converted != given], known)
+    return given
+
+
+def match_labels(given: Any, known: np.ndarray, from_text: bool = False) -> np.ndarray:
+    """Spell labels as a model or another file does.
+
+    Args:
+        given: the labels to match, [rows].
+        known: the labels to match them to. They are taken as they are, canonical or not.
+        from_text: whether `given` was read from text or from folder names, where `7` cannot be told from "7".
+
+    Returns:
+        An array [rows] of `known`'s kind. A label that names a known class equals it, and any other is canonical.
+
+    Raises:
+        InputError: if one side is text and the other numbers, and `from_text` does not settle it.
+
+    Example:
+        >>> match_labels(["dog", "fox "], np.array(["cat", "dog "])).tolist()
+        ['dog ', 'fox']
+        >>> match_labels(["7"], np.array([1, 7]), from_text=True).tolist()
+        [7]
+    """
+    labels = as_labels(given, len(given))
+    known = np.asarray(known)
+    if not len(labels) or not len(known):
+        return labels
+    known_are_text = known.dtype.kind == "U"
+    if (labels.dtype.kind == "U") != known_are_text and not from_text:
+        raise _unlike(labels, known)
+    return _match_text(labels, known) if known_are_text else _match_numbers(labels, known)
+
+
 def encode_labels(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted class names, and each row's place among them."""
+    """Number the classes. Warns of labels that differ only in letter case.
+
+    Args:
+        labels: an array [rows] from `as_labels`.
+
+    Returns:
+        The sorted class names [classes], and each row's place among them [rows].
+    """
     names = np.unique(labels)
-    if len(names) > MOST_CLASSES:
-        raise InputError(f"labels name {len(names):,} classes; the limit is {MOST_CLASSES:,}")
+    if len(names) > MAX_CLASSES:
+        raise InputError(f"labels name {len(names):,} classes; the limit is {MAX_CLASSES:,}")
+    _warn_of_letter_case(names.tolist())
     return names, np.searchsorted(names, labels)

@@ -1,11 +1,14 @@
 """Features, with their labels and where they came from."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from lowshot.data.arrays import to_numpy
 from lowshot.data.labels import as_labels
 from lowshot.io.atomic import PathLike, atomic_write
 from lowshot.io.image_sets import ImageSet
@@ -42,6 +45,11 @@ class Dataset:
     labels_are_text: bool = False  # whether the labels were read from text, where "7" cannot be told from 7
     origin: dict[str, Any] | None = None  # the `Backbone.origin` that made the features, if that is known
     digests: np.ndarray | None = None  # uint8 [rows, 32]: the SHA-256 of each row's image, if it had one
+    files: Sequence[Path] = ()  # the files that the features and labels were read from
+
+    def input_files(self) -> list[Path]:
+        """Every file that reading the data used, images included."""
+        return [*self.files, *(self.images.input_files() if self.images else ())]
 
     @property
     def labelled(self) -> tuple[np.ndarray, np.ndarray]:
@@ -64,6 +72,12 @@ class Dataset:
 
     def save(self, path: PathLike) -> None:
         """As .npz, with arrays features, items and, if there are any, labels."""
-        arrays: dict[str, Any] = {"features": self.features, "items": np.array(self.items), "labels": self.labels}
+        arrays: dict[str, Any] = {
+            "features": to_numpy(self.features),
+            "items": np.array(self.items),
+            "labels": self.labels,
+            "origin": None if self.origin is None else json.dumps(self.origin),
+            "digests": self.digests,
+        }
         with atomic_write(path) as stream:
             np.savez(stream, **{name: array for name, array in arrays.items() if array is not None})

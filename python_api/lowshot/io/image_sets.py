@@ -41,6 +41,14 @@ class ImageSet:
     items: Sequence[Any]  # what the user calls each image
     labels: np.ndarray | None  # "" for an image that has none, among others that do
     notes: list[str] = field(default_factory=list)
+    files: Sequence[Path] = ()
+    labels_are_text: bool = False
+    label_column: str | None = None
+    ignored_columns: Sequence[str] = ()
+
+    def input_files(self) -> list[Path]:
+        images = () if isinstance(self.sources, np.ndarray) else self.sources
+        return [*self.files, *(image for image in images if isinstance(image, Path))]
 
     def __len__(self) -> int:
         return len(self.items)
@@ -102,7 +110,7 @@ def from_folder(root: Path) -> ImageSet:
     sets = [from_csv(path) for path in lists if is_image_list(path)] if (root / "images").is_dir() else []
     if sets and all(part.labels is not None for part in sets):
         sources, items = [s for part in sets for s in part.sources], [i for part in sets for i in part.items]
-        return ImageSet(sources, items, np.concatenate([np.asarray(part.labels) for part in sets]))
+        return ImageSet(sources, items, np.concatenate([np.asarray(part.labels) for part in sets]), files=lists)
     found, others, empty = list[Path](), list[str](), list[str]()
     for name, folders, files in os.walk(root, onerror=_refuse, followlinks=True):
         folder = Path(name).relative_to(root)

@@ -1,5 +1,6 @@
 """Whatever a user gives as data, as features."""
 
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from lowshot.data.arrays import as_features
 from lowshot.data.labels import as_labels
 from lowshot.errors import InputError, about
 from lowshot.io import image_sets
-from lowshot.io.dataset import Dataset
+from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.io.feature_files import Pixels, read_contents, read_labels
 from lowshot.io.image_sets import ImageSet
 
@@ -42,10 +43,18 @@ def _open_path(path: Path) -> ImageSet | Dataset:
     features, labels = read_contents(path)
     if isinstance(features, Pixels):
         return image_sets.from_array(features.array, labels)
-    return _table(features, labels)
+    data = _table(features, labels)
+    if suffix == ".npz":
+        with np.load(path) as arrays:
+            origin = json.loads(arrays["origin"].item()) if "origin" in arrays else None
+            items = arrays["items"].tolist() if "items" in arrays else data.items
+            data = replace(data, items=items, origin=origin, digests=arrays.get("digests"))
+    return data
 
 
-def open_data(source: Any, labels: Any = None, need_labels: bool = False) -> ImageSet | Dataset:
+def open_data(
+    source: Any, labels: Any = None, need_labels: bool = False, table: TableOptions | None = None
+) -> ImageSet | Dataset:
     """`source` is a path, image files, uint8 images or features. `labels` may be a path too, and wins over its own."""
     if isinstance(labels, os.PathLike):
         with about(labels):
@@ -53,6 +62,8 @@ def open_data(source: Any, labels: Any = None, need_labels: bool = False) -> Ima
     with about(source if is_path(source) else None):
         if is_path(source):
             data = _open_path(Path(source))
+            is_text = Path(source).is_dir() or Path(source).suffix.lower() in (".csv", ".tsv", ".txt")
+            data = replace(data, files=[*data.files, Path(source)], labels_are_text=is_text)
         elif isinstance(source, (Dataset, ImageSet)):
             data = source
         elif _is_files(source):
@@ -82,8 +93,10 @@ def _in_memory(source: Any) -> ImageSet | Dataset:
     return _table(source, None)
 
 
-def open_images(source: Any, labels: Any = None, need_labels: bool = False) -> ImageSet:
-    data = open_data(source, labels, need_labels)
+def open_images(
+    source: Any, labels: Any = None, need_labels: bool = False, table: TableOptions | None = None
+) -> ImageSet:
+    data = open_data(source, labels, need_labels, table)
     if not isinstance(data, ImageSet):
         raise InputError(f"{source if is_path(source) else 'images'}: holds features, not images")
     return data
