@@ -27,7 +27,7 @@ def test_a_methods_own_settings_win():
     ("spec", "message"),
     [
         ("cpaan:hiden=3", "Did you mean 'hidden'"),
-        ("cpaan:hidden=0", "hidden must be a whole number above 0"),
+        ("cpaan:hidden=0", "hidden must be a whole number of at least 1"),
         ("cpaan:hidden=1e9", "hidden must be"),
         ("covariance-prior:ridge=nan", "ridge must be a number"),
         ("cpaan:head", "head must be one of prototype, linear"),

@@ -1,6 +1,7 @@
 """What the generating methods share: fill up the small classes, then classify."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,20 +11,24 @@ from lowshot.methods.interface import Method, signed_power
 from lowshot.methods.linear_head import MOST_LINEAR_CLASSES, LinearHead
 from lowshot.methods.spaces import PlainSpace
 
+Head = Literal["prototype", "linear"]
+
 _MOST_GENERATED = 2000
 
 
 class Augmenting(Method):
     """A subclass writes `generate`. The head is "prototype" or "linear"."""
 
-    least_base_classes = 2
+    min_base_classes = 2
     keeps_rows = True
 
-    def __init__(self, dimensions: int, head: str, space: PlainSpace | None = None, cosine: bool = False) -> None:
+    def __init__(
+        self, dimensions: int, head: Head = "prototype", space: PlainSpace | None = None, cosine: bool = False
+    ) -> None:
         super().__init__(dimensions, space, cosine)
         self.linear = LinearHead() if head == "linear" else None
         if self.linear:
-            self.most_classes = MOST_LINEAR_CLASSES
+            self.max_classes = MOST_LINEAR_CLASSES
 
     def generate(self, memory: ClassMemory, which: Tensor, count: int) -> Iterator[Tensor]:
         """Points [count, D] in the method's space for each class under the mask.

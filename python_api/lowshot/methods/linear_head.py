@@ -4,8 +4,6 @@ import warnings
 
 import torch
 import torch.nn.functional as F
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
 MOST_LINEAR_CLASSES = 2000
@@ -25,6 +23,9 @@ class LinearHead(nn.Module):
         self.register_buffer("bias", torch.empty(0))
 
     def fit(self, points: Tensor, labels: Tensor) -> None:
+        from sklearn.exceptions import ConvergenceWarning
+        from sklearn.linear_model import LogisticRegression
+
         if not labels.any():  # a single class
             self.weight, self.bias = torch.zeros_like(points[:1]), points.new_zeros(1)
             return

@@ -7,19 +7,21 @@ from torch import Tensor, nn
 
 from lowshot.data.classes import ClassMemory, ClassRows
 from lowshot.methods.baselines.meta_tasks import Tasks, minimise
-from lowshot.methods.interface import Method, Run
+from lowshot.methods.interface import EpisodeCount, Method, Run
+from lowshot.runtime.settings import Positive
 from lowshot_ext import prototype_cross_entropy, prototype_logits
 
 
 class Attentive(Method):
     """A cosine classifier. A new class's weight mixes its mean with the base weights that the mean attends to."""
 
-    least_base_classes = 2
+    trains = True
+    min_base_classes = 2
     base_class_buffers = ("corrections", "keys")
     corrections: Tensor  # a base class's weight is the direction of its mean, plus this
     keys: Tensor
 
-    def __init__(self, dimensions: int, episodes: int = 1000, learning_rate: float = 1e-3) -> None:
+    def __init__(self, dimensions: int, episodes: EpisodeCount = 1000, learning_rate: Positive = 1e-3) -> None:
         super().__init__(dimensions, cosine=True)
         self.episodes, self.rate = episodes, learning_rate
         self.query = nn.Parameter(torch.eye(dimensions))

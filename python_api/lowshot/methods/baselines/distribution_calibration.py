@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from lowshot.data.classes import ClassMemory
-from lowshot.methods.augmenting import Augmenting
+from lowshot.methods.augmenting import Augmenting, Head
+from lowshot.runtime.settings import Count
 from lowshot_ext import prototype_topk
 
 
@@ -15,7 +16,7 @@ class DistributionCalibration(Augmenting):
 
     power = 0.5
 
-    def __init__(self, dimensions: int, neighbours: int = 2, draws: int = 150, head: str = "linear") -> None:
+    def __init__(self, dimensions: int, neighbours: Count = 2, draws: Count = 150, head: Head = "linear") -> None:
         super().__init__(dimensions, head)
         self.neighbours, self.draws = neighbours, draws
 

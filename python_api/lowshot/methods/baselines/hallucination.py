@@ -5,15 +5,14 @@ from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
-from sklearn.cluster import KMeans
-from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from lowshot.data.classes import ClassMemory, ClassRows
-from lowshot.methods.augmenting import Augmenting
+from lowshot.methods.augmenting import Augmenting, Head
 from lowshot.methods.baselines.meta_tasks import Correction, minimise
-from lowshot.methods.interface import Run
+from lowshot.methods.interface import EpisodeCount, Run
 from lowshot.methods.linear_head import LinearHead
+from lowshot.runtime.settings import Count, Positive
 
 _CLUSTERS, _MOST_CLASSES, _ROWS_PER_CLASS = 100, 256, 1000
 _CLASS_PAIRS, _ANALOGIES = 8, 16  # in a batch, and for each pair
@@ -31,15 +30,16 @@ def mine_analogies(sources: Tensor, targets: Tensor, first: Tensor, second: Tens
 class Hallucination(Augmenting):
     """Applies to a new class's row the step between two cluster centres of a base class."""
 
+    trains = True
     centroids: Tensor  # [classes, clusters, D]
 
     def __init__(
         self,
         dimensions: int,
-        episodes: int = 1000,
-        learning_rate: float = 1e-3,
-        hidden: int = 512,
-        head: str = "linear",
+        episodes: EpisodeCount = 1000,
+        learning_rate: Positive = 1e-3,
+        hidden: Count = 512,
+        head: Head = "linear",
     ) -> None:
         super().__init__(dimensions, head)
         self.episodes, self.rate = episodes, learning_rate
@@ -50,6 +50,9 @@ class Hallucination(Augmenting):
         return seeds + self.correction(torch.cat([seeds, first, second], -1))
 
     def _cluster(self, base: ClassRows, seed: int) -> Tensor:
+        from sklearn.cluster import KMeans
+        from sklearn.exceptions import ConvergenceWarning
+
         base = base.reordered(base.counts.argsort(descending=True, stable=True)[:_MOST_CLASSES]).first(_ROWS_PER_CLASS)
         clusters = KMeans(
             max(1, min(_CLUSTERS, int(base.counts.min()) // 2)), init="random", n_init=1, random_state=seed

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from lowshot.data.classes import ClassMemory, ClassRows
-from lowshot.methods.augmenting import Augmenting
+from lowshot.methods.augmenting import Augmenting, Head
 from lowshot.methods.baselines.meta_tasks import Correction, Tasks, minimise
-from lowshot.methods.interface import Run
+from lowshot.methods.interface import EpisodeCount, Run
+from lowshot.runtime.settings import Count, Positive
 from lowshot_ext import prototype_cross_entropy
 
 _NOISE, _TRAINING_SIZE = 100, 10
@@ -17,13 +18,15 @@ _NOISE, _TRAINING_SIZE = 100, 10
 class Imagination(Augmenting):
     """A network of a row and noise, trained only so that prototypes of its outputs classify queries well."""
 
+    trains = True
+
     def __init__(
         self,
         dimensions: int,
-        episodes: int = 1000,
-        learning_rate: float = 1e-4,
-        hidden: int = 512,
-        head: str = "prototype",
+        episodes: EpisodeCount = 1000,
+        learning_rate: Positive = 1e-4,
+        hidden: Count = 512,
+        head: Head = "prototype",
     ) -> None:
         super().__init__(dimensions, head)
         self.episodes, self.rate = episodes, learning_rate

@@ -5,13 +5,14 @@ from torch import Tensor
 from lowshot.data.classes import ClassMemory
 from lowshot.methods.interface import Method
 from lowshot.methods.linear_head import MOST_LINEAR_CLASSES, LinearHead
+from lowshot.runtime.settings import Positive
 
 
 class Logistic(Method):
     keeps_rows = unit_length = True
-    most_classes = MOST_LINEAR_CLASSES
+    max_classes = MOST_LINEAR_CLASSES
 
-    def __init__(self, dimensions: int, strength: float = 1.0) -> None:
+    def __init__(self, dimensions: int, strength: Positive = 1.0) -> None:
         super().__init__(dimensions)
         self.linear = LinearHead(strength)
 

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from lowshot.data.classes import ClassMemory, ClassRows
 from lowshot.methods.baselines.meta_tasks import Tasks, minimise
-from lowshot.methods.interface import Method, Run
+from lowshot.methods.interface import EpisodeCount, Method, Run
+from lowshot.runtime.settings import Positive
 from lowshot_ext import prototype_logits
 
 _SCORES_AT_ONCE = 1 << 22
@@ -15,10 +16,11 @@ _SCORES_AT_ONCE = 1 << 22
 class Matching(Method):
     """A softmax over the cosine to each kept row, at a learned temperature. Each class's rows share one vote."""
 
+    trains = True
     keeps_rows = True
     owners: Tensor  # the class of each row in `prototypes`
 
-    def __init__(self, dimensions: int, episodes: int = 300, learning_rate: float = 0.03) -> None:
+    def __init__(self, dimensions: int, episodes: EpisodeCount = 300, learning_rate: Positive = 0.03) -> None:
         super().__init__(dimensions, cosine=True)
         self.episodes, self.rate = episodes, learning_rate
         self.log_scale = nn.Parameter(torch.tensor(1.5))

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from lowshot.data.classes import ClassMemory, ClassRows
 from lowshot.methods.baselines.meta_tasks import Tasks, minimise
-from lowshot.methods.interface import Method, Run
+from lowshot.methods.interface import EpisodeCount, Method, Run
+from lowshot.runtime.settings import Count, Positive
 from lowshot_ext import prototype_logits
 
 _READS = 2
@@ -15,9 +16,12 @@ _READS = 2
 class PrototypeMatching(Method):
     """Matching Networks' contextual embeddings on class means. Both add a correction that starts at zero."""
 
-    least_base_classes = 2
+    trains = True
+    min_base_classes = 2
 
-    def __init__(self, dimensions: int, episodes: int = 1000, learning_rate: float = 1e-4, hidden: int = 128) -> None:
+    def __init__(
+        self, dimensions: int, episodes: EpisodeCount = 1000, learning_rate: Positive = 1e-4, hidden: Count = 128
+    ) -> None:
         super().__init__(dimensions, cosine=True)
         self.episodes, self.rate = episodes, learning_rate
         self.over_classes = nn.LSTM(dimensions, hidden, bidirectional=True)

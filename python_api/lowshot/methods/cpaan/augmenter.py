@@ -20,6 +20,7 @@ from lowshot.runtime.torch_state import seeded
 
 
 class CPAAN(Augmenting):
+    trains = True
     loss_names = LOSS_NAMES
 
     def __init__(self, dimensions: int, **settings: Any) -> None:

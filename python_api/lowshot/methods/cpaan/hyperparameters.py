@@ -1,27 +1,32 @@
 """The settings of CP-AAN."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+from lowshot.methods.augmenting import Head
+from lowshot.methods.interface import EpisodeCount
+from lowshot.runtime.settings import Count, CountOrZero, NonNegative, Positive
 
 
 @dataclass(frozen=True)
 class Recipe:
     """The defaults are the paper's."""
 
-    episodes: int = 100_000
-    novel_classes: int = 20  # per episode
-    shots: int = 10
-    base_rows: int = 40  # translated into each novel class per episode
-    neighbours: int = 5  # base classes that those rows come from
-    sampling: str = "soft"  # of those classes: NBS-S; "hard", NBS-H; or "uniform"
-    head: str = "prototype"  # or "linear"
-    hidden: int = 512
-    noise_dimensions: int = 100
-    mixture_components: int = 50
-    learning_rate: float = 1e-4
-    halvings: int = 5  # the rate halves after each such share of the episodes
-    cycle_weight: float = 5.0
-    covariance_weight: float = 0.5
-    rank: int = 10
+    episodes: EpisodeCount = 100_000
+    novel_classes: Count = 20  # per episode
+    shots: Count = 10
+    base_rows: Count = 40  # translated into each novel class per episode
+    neighbours: Count = 5  # base classes that those rows come from
+    sampling: Literal["soft", "hard", "uniform"] = "soft"  # of those classes: NBS-S; "hard", NBS-H; or "uniform"
+    head: Head = "prototype"  # or "linear"
+    hidden: Count = 512
+    noise_dimensions: Count = 100
+    mixture_components: CountOrZero = 50
+    learning_rate: Positive = 1e-4
+    halvings: CountOrZero = 5  # the rate halves after each such share of the episodes
+    cycle_weight: NonNegative = 5.0
+    covariance_weight: NonNegative = 0.5
+    rank: Count = 10
     # Departures from the paper.
     whitened: bool = False  # work in the covariance prior's space, and classify by cosine
     residual: bool = False  # the generators start as a shift from one prototype to the other
