@@ -8,12 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lowshot.errors import InputError, images_extra
-from lowshot.images.decoding import Preprocessing
 from lowshot.images.networks import LEAST_SIZE, NETWORKS
+from lowshot.images.preprocessing import Preprocessing, normalised  # noqa: F401
 from lowshot.io.atomic import PathLike
 from lowshot.io.tensor_file import TensorFormat, assembling, checksum
 from lowshot.runtime.torch_state import seeded
@@ -81,11 +80,19 @@ class Backbone:
     @property
     def origin(self) -> dict[str, Any]:
         """All that decides an image's features, in a form that JSON keeps."""
-        return json.loads(self.identity)
+        return json.loads(json.dumps(self.description | {"model_args": {}, "published": not self.weights}))
+
+    @classmethod
+    def from_origin(cls, origin: dict[str, Any] | None) -> "Backbone | None":
+        return cls.restore(origin, {}) if origin and origin["published"] else None
 
     @property
     def identity(self) -> str:
-        return json.dumps(self.description, sort_keys=True)
+        description = self.description
+        for name in ("interpolation", "crop_mode", "mirror"):
+            if description["preprocessing"][name] == getattr(Preprocessing, name):
+                del description["preprocessing"][name]
+        return json.dumps(description, sort_keys=True)
 
     @cached_property
     def network(self) -> nn.Module:
@@ -110,12 +117,6 @@ class Backbone:
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "network"}
-
-
-def normalised(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """uint8 [n, height, width, 3] as a network's input, channels last in memory."""
-    mean, std = (255 * torch.tensor(values, device=pixels.device) for values in (preprocessing.mean, preprocessing.std))
-    return pixels.float().sub_(mean).div_(std).permute(0, 3, 1, 2)
 
 
 def _resize(network: Any, size: int) -> None:

@@ -1,12 +1,12 @@
 """Decodes an image to an upright RGB square."""
 
 import io
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from lowshot.errors import InputError, images_extra
+from lowshot.images.preprocessing import Preprocessing
 
 with images_extra():
     from PIL import Image, ImageOps
@@ -18,14 +18,6 @@ _FORMATS = [
     for name in ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
     if name in Image.registered_extensions().values()
 ]
-
-
-@dataclass(frozen=True)
-class Preprocessing:
-    size: int
-    crop: float = 1.0  # the share of the shorter side that is kept, about the centre
-    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
-    std: tuple[float, ...] = (0.25, 0.25, 0.25)
 
 
 def content(source: Path | np.ndarray) -> bytes | np.ndarray:

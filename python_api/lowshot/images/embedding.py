@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from lowshot.errors import InputError
-from lowshot.images.backbone import Backbone, normalised
+from lowshot.images.backbone import Backbone
 from lowshot.images.cache import FeatureCache, digest
-from lowshot.images.decoding import Preprocessing, content, decode
+from lowshot.images.decoding import content, decode
+from lowshot.images.networks import UnitVector
+from lowshot.images.preprocessing import Preprocessing, normalised
 from lowshot.io.image_sets import ImageSet
 from lowshot.runtime.progress import progress
 
@@ -25,6 +27,7 @@ class Embedded(NamedTuple):
     features: np.ndarray  # of the readable images
     unreadable: dict[int, str]  # the reason, by place
     computed: int  # how many were not in the cache
+    digests: np.ndarray  # uint8 [readable images, 32]
 
 
 def attempt_each(function: Callable[[Any], Any], sources: Iterable[Any]) -> Iterator[Any]:
@@ -50,9 +53,16 @@ def attempt_each(function: Callable[[Any], Any], sources: Iterable[Any]) -> Iter
 def run_network(network: nn.Module, pixels: Tensor, preprocessing: Preprocessing, device: torch.device) -> np.ndarray:
     """`network` must be in evaluation mode, so that no image affects another."""
     batches = pixels.split(max(4, _BATCH_PIXELS[device.type] // preprocessing.size**2))
-    return torch.cat([network(normalised(batch.to(device), preprocessing)).flatten(1) for batch in batches]).numpy(
-        force=True
-    )
+    parts = []
+    for batch in batches:
+        inputs = normalised(batch.to(device), preprocessing)
+        features = network(inputs).flatten(1)
+        if preprocessing.mirror:
+            features = (features + network(inputs.flip(3)).flatten(1)) / 2
+            if isinstance(network, nn.Sequential) and isinstance(network[-1], UnitVector):
+                features = nn.functional.normalize(features)
+        parts.append(features)
+    return torch.cat(parts).numpy(force=True)
 
 
 def embed_images(images: ImageSet, backbone: Backbone, device: torch.device, verbose: bool = False) -> Embedded:
@@ -63,6 +73,7 @@ def embed_images(images: ImageSet, backbone: Backbone, device: torch.device, ver
         {},
         0,
     )
+    digests = bytearray()
     step = min(_MOST_IN_GROUP, _GROUP_PIXELS // preprocessing.size**2)
 
     def read(place: int) -> tuple[bytes, np.ndarray]:
@@ -91,6 +102,7 @@ def embed_images(images: ImageSet, backbone: Backbone, device: torch.device, ver
             for vector in (vectors[keys[place]] for place in places if place not in unreadable):
                 features = features if filled else np.empty((len(images), len(vector)), np.float32)
                 features[filled], filled = vector, filled + 1
+            digests += b"".join(keys[place] for place in places if place not in unreadable)
     if not filled:
         raise InputError(f"no image could be read; {images.items[0]}: {unreadable[0]}")
-    return Embedded(features[:filled], unreadable, computed)
+    return Embedded(features[:filled], unreadable, computed, np.frombuffer(digests, np.uint8).reshape(-1, 32))

@@ -10,7 +10,7 @@ import torch
 
 from lowshot.data.arrays import as_features
 from lowshot.io.atomic import PathLike
-from lowshot.io.dataset import Dataset
+from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.io.image_sets import ImageSet, listing
 from lowshot.io.sources import open_data, open_images
 from lowshot.runtime.devices import choose_device
@@ -22,21 +22,38 @@ if TYPE_CHECKING:
 def _embedded(data: ImageSet, backbone: "Backbone", device: torch.device, verbose: bool) -> Dataset:
     from lowshot.images.embedding import embed_images
 
-    features, unreadable, computed = embed_images(data, backbone, device, verbose)
+    features, unreadable, computed, digests = embed_images(data, backbone, device, verbose)
     readable = data.places_except(unreadable)
     labels = None if data.labels is None else data.labels[readable]
     if labels is not None and len(lost := np.setdiff1d(np.asarray(data.labels), labels)):
         data = replace(data, notes=[*data.notes, f"Classes with no readable image: {listing(lost.tolist())}"])
     return Dataset(
-        as_features(features), labels, [data.items[i] for i in readable], backbone, data, unreadable, computed
+        as_features(features),
+        labels,
+        [data.items[i] for i in readable],
+        backbone,
+        data,
+        unreadable,
+        computed,
+        origin=backbone.origin,
+        digests=digests,
+        labels_are_text=data.labels_are_text,
+        label_column=data.label_column,
+        ignored_columns=data.ignored_columns,
     )
 
 
 def read_data(
-    source: Any, labels: Any, backbone: Callable[[], "Backbone"], device: str, verbose: bool, need_labels: bool = False
+    source: Any,
+    labels: Any,
+    backbone: Callable[[], "Backbone"],
+    device: str,
+    verbose: bool,
+    need_labels: bool = False,
+    table: TableOptions | None = None,
 ) -> Dataset:
     """As `open_data`, with images embedded. `backbone` is called only for them."""
-    data = open_data(source, labels, need_labels)
+    data = open_data(source, labels, need_labels, table)
     return data if isinstance(data, Dataset) else _embedded(data, backbone(), choose_device(device), verbose)
 
 
