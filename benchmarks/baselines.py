@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowshot_ext.ops.orthogonality.geometry import describe, layer_shapes
+from lowshot_ext.ops.orthogonality.arguments import describe, layer_shapes
 from lowshot_ext.ops.orthogonality.torch_backend import penalty as _fourier_penalty
 
 

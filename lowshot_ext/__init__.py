@@ -1,4 +1,24 @@
-"""Drop-in autograd ops for few-shot learning. Needs only torch."""
+"""Drop-in autograd ops for few-shot learning. Needs only torch.
+
+- Covariances: `covariance`, `ky_fan_norm`, `covariance_distance` and `covariance_distance_to`.
+- Orthogonality of convolutions: `orthogonality_penalty` for one weight, and `OrthogonalityPenalty` for a model.
+- Prototypes: `class_prototypes`, `prototype_logits`, `prototype_log_softmax`, `prototype_cross_entropy` and
+  `prototype_topk`.
+
+Leading axes, written `...` in shapes, broadcast. Results are float32, or float64 if an input is. Every op takes
+`backend=`: "native" (C++ or CUDA), "triton", "torch", or "auto", which picks the op's kernel for the device.
+A backend that is named runs or raises. `build_info()` shows what "auto" picks.
+
+Example:
+    >>> import torch
+    >>> from lowshot_ext import class_prototypes, prototype_cross_entropy
+    >>> support = torch.randn(25, 64, requires_grad=True)
+    >>> queries = torch.randn(75, 64, requires_grad=True)
+    >>> prototypes = class_prototypes(support, torch.arange(25) % 5, 5)
+    >>> prototype_cross_entropy(queries, prototypes, torch.arange(75) % 5).backward()
+    >>> support.grad.shape
+    torch.Size([25, 64])
+"""
 
 import pkgutil
 
@@ -7,21 +27,15 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from lowshot_ext._backends import available_backends, default_backend
 from lowshot_ext._info import build_info
-from lowshot_ext.ops.covariance.distance import (
+from lowshot_ext.ops.covariance.functions import (
     CovarianceDistanceFunction,
     CovarianceDistanceToFunction,
+    CovarianceFunction,
     KyFanNormFunction,
-    covariance_distance,
-    covariance_distance_to,
-    ky_fan_norm,
 )
-from lowshot_ext.ops.covariance.matrix import CovarianceFunction, covariance
-from lowshot_ext.ops.orthogonality.network import OrthogonalityPenalty
-from lowshot_ext.ops.orthogonality.penalty import (
-    OrthogonalityPenaltyFunction,
-    ScaleFreePenaltyFunction,
-    orthogonality_penalty,
-)
+from lowshot_ext.ops.covariance.public import covariance, covariance_distance, covariance_distance_to, ky_fan_norm
+from lowshot_ext.ops.orthogonality.functions import OrthogonalityPenaltyFunction, ScaleFreePenaltyFunction
+from lowshot_ext.ops.orthogonality.public import OrthogonalityPenalty, orthogonality_penalty
 from lowshot_ext.ops.prototypes.functions import (
     ClassPrototypesFunction,
     PrototypeCrossEntropyFunction,
@@ -29,7 +43,7 @@ from lowshot_ext.ops.prototypes.functions import (
     PrototypeLogSoftmaxFunction,
     PrototypeTopkFunction,
 )
-from lowshot_ext.ops.prototypes.ops import (
+from lowshot_ext.ops.prototypes.public import (
     class_prototypes,
     prototype_cross_entropy,
     prototype_log_softmax,
@@ -64,3 +78,7 @@ __all__ = [
     "prototype_logits",
     "prototype_topk",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -83,14 +83,17 @@ def needs_reference(upstream: Tensor) -> bool:
 
 
 def differentiable_gradients(reference: Callable[..., Tensor], upstream: Tensor, *inputs: Any) -> tuple[Any, ...]:
-    """A backward pass through `reference(*inputs)`, with a graph of its own under `create_graph=True`."""
+    """A backward pass through `reference(*inputs)`, with a graph of its own under `create_graph=True`.
+
+    Returns a gradient for each input, which is None unless that is a tensor that requires one.
+    """
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Fresh views make these partial derivatives even when one input was computed from another.
         wanted = {i: x.view_as(x) for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}
         result = reference(*(wanted.get(i, x) for i, x in enumerate(inputs)))
-    found = torch.autograd.grad(result, list(wanted.values()), upstream, create_graph=create_graph)
-    by_position = dict(zip(wanted, found, strict=True))
+    gradients = torch.autograd.grad(result, list(wanted.values()), upstream, create_graph=create_graph)
+    by_position = dict(zip(wanted, gradients, strict=True))
     return tuple(by_position.get(i) for i in range(len(inputs)))
 
 

@@ -3,15 +3,16 @@
 import importlib
 import os
 import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch  # before the extension, so that both use one OpenMP runtime
 from torch import Tensor
 
 from lowshot_ext._digest import source_digest
 from lowshot_ext._torch_compat import stream_of
+
+_MIN_BYTES_FOR_HUGE_PAGES = 4 << 20
 
 
 def _load() -> tuple[Any, str | None]:
@@ -28,16 +29,20 @@ def _load() -> tuple[Any, str | None]:
     return module, None
 
 
-C, LOAD_PROBLEM = _load()
+_extension, LOAD_PROBLEM = _load()
+if TYPE_CHECKING:
+    from lowshot_ext import _C
+
+    C = _C
+else:
+    C = _extension
 if LOAD_PROBLEM:
     warnings.warn(f"lowshot_ext will use its slower torch backend: {LOAD_PROBLEM}", RuntimeWarning, stacklevel=2)
 
 
-def run_beside(tensor: Tensor, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls `function` with where to run as its last argument: torch's thread count, or its GPU and stream."""
-    if tensor.is_cpu:
-        return function(*arguments, torch.get_num_threads())
-    return function(*arguments, stream_of(tensor))
+def where_to_run(tensor: Tensor) -> int | tuple[int, int]:
+    """A kernel's `where`: torch's thread count for a CPU tensor, and otherwise the tensor's GPU and stream."""
+    return torch.get_num_threads() if tensor.is_cpu else stream_of(tensor)
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -49,13 +54,13 @@ def dense_or_none(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else dense(tensor)
 
 
-def large(buffer: Tensor) -> Tensor:
-    """Marks a new buffer that a CPU kernel is about to fill, in case it is large."""
-    if buffer.nbytes >= 1 << 22 and buffer.is_cpu:
+def prefer_huge_pages(buffer: Tensor) -> Tensor:
+    """Returns a new buffer that a kernel is about to fill. If it is large and on the CPU, asks for huge pages."""
+    if buffer.nbytes >= _MIN_BYTES_FOR_HUGE_PAGES and buffer.is_cpu:
         C.prefer_huge_pages(buffer, buffer.nbytes)
     return buffer
 
 
-def workspace(size: int, like: Tensor) -> Tensor:
+def new_workspace(size: int, like: Tensor) -> Tensor:
     """Scratch bytes from torch's allocator, which aligns them to cache lines and accounts for them."""
-    return large(like.new_empty(size, dtype=torch.uint8))
+    return prefer_huge_pages(like.new_empty(size, dtype=torch.uint8))

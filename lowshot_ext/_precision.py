@@ -58,9 +58,9 @@ class _FullPrecisionProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         a, b = ctx.saved_tensors
-        by_a = product(upstream[0], b.mH).sum_to_size(a.shape) if ctx.needs_input_grad[0] else None
-        by_b = product(a.mH, upstream[0]).sum_to_size(b.shape) if ctx.needs_input_grad[1] else None
-        return by_a, by_b
+        a_gradient = product(upstream[0], b.mH).sum_to_size(a.shape) if ctx.needs_input_grad[0] else None
+        b_gradient = product(a.mH, upstream[0]).sum_to_size(b.shape) if ctx.needs_input_grad[1] else None
+        return a_gradient, b_gradient
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:

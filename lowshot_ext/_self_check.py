@@ -10,6 +10,7 @@ from torch import Tensor
 import lowshot_ext
 from lowshot_ext._sizing import as_if_large
 from lowshot_ext._threads import in_clean_thread
+from lowshot_ext.ops import OPS
 
 _TOLERANCE = 1e-4  # It is looser than the ops' own, since the check looks for faults and not for rounding.
 
@@ -21,7 +22,9 @@ def _calls(op: str) -> list[tuple[list[Any], dict[str, Any]]]:
     def rows(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32) / 4
 
-    queries, prototypes, labels = rows(2, 11, 37), rows(2, 5, 37), torch.arange(11) % 5
+    queries = rows(2, 11, 37)
+    prototypes = rows(2, 5, 37)
+    labels = torch.arange(11) % 5
     queries[0, 0] = prototypes[0, 1] + 0.01  # Close pairs take a path of their own.
     steep = rows(2, 12, 12) / torch.arange(1, 13)  # Well separated eigenvalues have well determined gradients.
     calls: dict[str, list[tuple[list[Any], dict[str, Any]]]] = {
@@ -58,16 +61,17 @@ def _results(function: Callable[..., Any], arguments: list[Any], device: str, dt
 
 
 def _compare(op: str, backend: str, device: str) -> str | None:
+    sizes = (False, True) if OPS[op].has_large_kernels else (False,)
     # The caller may be autograd's own worker for this device, which then could not run our backward.
     with torch.autograd.set_multithreading_enabled(False):
         for arguments, options in _calls(op):
             function = functools.partial(getattr(lowshot_ext, op), **options)
             expected = _results(functools.partial(function, backend="torch"), arguments, "cpu", torch.float64)
-            for large in (False, True):
-                with as_if_large(large):
+            for is_large in sizes:
+                with as_if_large(is_large):
                     found = _results(functools.partial(function, backend=backend), arguments, device, torch.float32)
-                for ours, theirs in zip(found, expected, strict=True):
-                    error = ((ours - theirs).norm() / theirs.norm()).item()
+                for result, reference in zip(found, expected, strict=True):
+                    error = ((result - reference).norm() / reference.norm()).item()
                     if not error <= _TOLERANCE:
                         return f"its kernel was {error:.1e} away from the torch backend on a test input"
     return None

@@ -15,7 +15,8 @@ override = _Override()
 @contextmanager
 def as_if_large(enabled: bool = True) -> Iterator[None]:
     """On this thread, sends inputs of any size to the kernels for large ones, so that a tiny input can check them."""
-    before, override.as_if_large = override.as_if_large, enabled
+    before = override.as_if_large
+    override.as_if_large = enabled
     try:
         yield
     finally:

@@ -1,4 +1,7 @@
-"""Every use of a private torch name. Each one saves time on a path where the public way costs too much, or has none."""
+"""Every use of a private torch name, in either package. Each has no public counterpart, or only a slow one.
+
+tests/ops/test_torch_compat.py has a test for each name, which fails under that name if torch changes it.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -15,6 +18,7 @@ in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_activ
 dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
 # During backward, whether `retain_graph` is on.
 graph_is_kept: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+# Whether torch.jit.trace is recording.
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 # Whether a tensor is one of the batches that `jacobian(vectorize=True)` sends through backward.
 is_legacy_batched: Callable[[Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
@@ -51,7 +55,8 @@ def is_batched_gradient(gradient: Tensor) -> bool:
 def func_derivative_order() -> int:
     """How many of torch.func's differentiating transforms enclose the caller."""
     kinds = torch._C._functorch.TransformType
-    return sum(level.key() in (kinds.Grad, kinds.Jvp) for level in torch._C._functorch.get_interpreter_stack() or ())
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return sum(level.key() in (kinds.Grad, kinds.Jvp) for level in levels)
 
 
 def without_transforms(tensor: Tensor) -> Tensor:
@@ -62,6 +67,7 @@ def without_transforms(tensor: Tensor) -> Tensor:
 
 
 def in_forward_mode() -> bool:
+    """Whether the caller is inside `forward_ad.dual_level()`."""
     return torch.autograd.forward_ad._current_level >= 0
 
 
@@ -102,6 +108,7 @@ def own_weight(module: torch.nn.Module) -> Tensor | None:
 
 
 def forward_pre_hooks(module: torch.nn.Module) -> list[Any]:
+    """The hooks that run before the module's forward pass, in order."""
     return list(module._forward_pre_hooks.values())
 
 

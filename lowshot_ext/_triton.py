@@ -8,8 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# These come from the caller, and may be views that start anywhere.
+from lowshot_ext._validation import ceil_div
+
+# Arguments of these names come from the caller, and may be views that start anywhere.
 _UNALIGNED = ("weights", "upstream", "x", "mask")
+_ALIGNMENT_BYTES = 16  # Triton compiles for pointers that are multiples of this.
 
 
 def entry(function: Callable[..., None]) -> Any:
@@ -27,7 +30,8 @@ class RepeatedLaunch:
     """
 
     def __init__(self, function: Any, programs: int, warps: int, stages: int = 1, registers: int | None = None) -> None:
-        self.function, self.grid = function, (programs, 1, 1)
+        self.function = function
+        self.grid = (programs, 1, 1)
         self.options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
         self.compiled: Any = None
 
@@ -41,7 +45,7 @@ class RepeatedLaunch:
 
 def aligned(tensor: Tensor) -> Tensor:
     """One of our own buffers, laid out as it was allocated. A saved-tensor hook may have changed that."""
-    is_intact = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    is_intact = tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT_BYTES == 0
     return tensor if is_intact else tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -57,14 +61,17 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 @triton.jit
 def tile_of(rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
     """This program's matrix, rows and columns, when each [rows, columns] matrix of a batch is cut into tiles."""
-    program, across, down = tl.program_id(0), tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)
+    program = tl.program_id(0)
+    across = tl.cdiv(columns, COLUMNS)
+    down = tl.cdiv(rows, ROWS)
     i = program // across % down * ROWS + tl.arange(0, ROWS)
     j = program % across * COLUMNS + tl.arange(0, COLUMNS)
     return (program // across // down).to(tl.int64), i, j
 
 
 def tile_count(batch: int, rows: int, columns: int, tile_rows: int, tile_columns: int) -> int:
-    return batch * -(-rows // tile_rows) * -(-columns // tile_columns)
+    """How many programs `tile_of` needs."""
+    return batch * ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
 
 
 @triton.jit

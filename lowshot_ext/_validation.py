@@ -12,6 +12,7 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def check_tensor(name: str, tensor: object, like: Tensor | None = None) -> None:
+    """Requires a dense tensor, on the device of `like`."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
     if tensor.layout != torch.strided:
@@ -20,11 +21,12 @@ def check_tensor(name: str, tensor: object, like: Tensor | None = None) -> None:
         raise ValueError(f"{name} is on {tensor.device}, but the first argument is on {like.device}")
 
 
-def check_real(name: str, tensor: Tensor, shape: str, least_axes: int, like: Tensor | None = None) -> None:
+def check_real(name: str, tensor: Tensor, shape: str, min_axes: int, like: Tensor | None = None) -> None:
+    """Requires a floating-point tensor. `shape` is how the message spells the shape that is expected."""
     check_tensor(name, tensor, like)
     if tensor.dtype not in _REALS:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
-    if tensor.dim() < least_axes:
+    if tensor.dim() < min_axes:
         raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
 
 
@@ -49,7 +51,10 @@ def can_read(tensor: Tensor) -> bool:
 
 
 def check_range(name: str, indices: Tensor, count: int, ignored: int | None = None) -> bool:
-    """Raise for an index outside [0, count) where looking is free, and return whether it was."""
+    """Raises for an index outside [0, count), unless looking would stall a GPU or break a graph.
+
+    Returns whether the indices were checked.
+    """
     if not (indices.is_cpu and can_read(indices)) or in_func_transform():
         return False
     if indices.numel() == 0:
@@ -88,9 +93,11 @@ def broadcast(first_name: str, first: tuple[int, ...], second_name: str, second:
     """The broadcast of two leading shapes."""
     if first == second or not second:
         return tuple(first)
-    missing = len(second) - len(first)
+    axes = max(len(first), len(second))
+    padded_first = (1,) * (axes - len(first)) + tuple(first)
+    padded_second = (1,) * (axes - len(second)) + tuple(second)
     shape = []
-    for a, b in zip((1,) * missing + tuple(first), (1,) * -missing + tuple(second), strict=True):
+    for a, b in zip(padded_first, padded_second, strict=True):
         if a != b and a != 1 and b != 1:
             raise ValueError(
                 f"the leading shapes of {first_name} {tuple(first)} and {second_name} {tuple(second)} do not broadcast"

@@ -21,16 +21,24 @@ namespace lowshot {
 using Index = std::int64_t;
 
 template <class T>
-LOWSHOT_ANYWHERE constexpr T lesser(T a, T b) { return b < a ? b : a; }
+LOWSHOT_ANYWHERE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
 
 template <class T>
-LOWSHOT_ANYWHERE constexpr T greater(T a, T b) { return a < b ? b : a; }
+LOWSHOT_ANYWHERE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
 
 template <class T, class Step>
-LOWSHOT_ANYWHERE constexpr T ceil_div(T value, Step step) { return (value + step - 1) / step; }
+LOWSHOT_ANYWHERE constexpr T ceil_div(T value, Step step) {
+  return (value + step - 1) / step;
+}
 
 template <class T, class Step>
-LOWSHOT_ANYWHERE constexpr T round_up(T value, Step step) { return ceil_div(value, step) * step; }
+LOWSHOT_ANYWHERE constexpr T round_up(T value, Step step) {
+  return ceil_div(value, step) * step;
+}
 
 // A row stride that is a whole, odd number of cache lines, so that rows do not evict each other.
 template <class T>

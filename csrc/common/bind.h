@@ -17,7 +17,9 @@ struct Address {
   std::uintptr_t value = 0;
 
   template <class T>
-  operator T*() const { return reinterpret_cast<T*>(value); }
+  operator T*() const {
+    return reinterpret_cast<T*>(value);
+  }
 };
 
 inline Address address_of(PyObject* tensor) {
@@ -36,7 +38,9 @@ Struct from_tuple(const Tuple& tuple) {
 
 // Calls body with a float or a double, for its type.
 template <class Body>
-auto with_real(bool is_double, Body body) { return is_double ? body(double{}) : body(float{}); }
+auto with_real(bool is_double, Body body) {
+  return is_double ? body(double{}) : body(float{});
+}
 
 void bind_covariance(pybind11::module_& module);
 void bind_orthogonality(pybind11::module_& module);

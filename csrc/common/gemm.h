@@ -38,6 +38,7 @@ void gemm_packed(Index rows, Index columns, Index depth, View<T> a, const T* pan
 // The same for one panel: at most kPanel columns, in rows that can be read
 // as whole vectors.
 template <class T>
-void gemm_panel(Index rows, int columns, Index depth, const View<T>& a, const View<T>& b, const Output<T>& out, const Upcoming<T>& upcoming);
+void gemm_panel(Index rows, int columns, Index depth, const View<T>& a, const View<T>& b, const Output<T>& out,
+                const Upcoming<T>& upcoming);
 
 }  // namespace lowshot::LOWSHOT_ISA

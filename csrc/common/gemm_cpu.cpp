@@ -44,8 +44,9 @@ struct Fetcher {
 
 // One register tile. b holds whole vectors; only the last vector of the output may be partial.
 template <class T, int Rows, int Vectors, class Fetch>
-__attribute__((noinline)) void multiply_tile(Index depth, const T* a_column, const View<T>& a, const T* b, Index b_stride,
-                                             T* corner, const Output<T>& out, int last_count, Fetch& fetcher) {
+__attribute__((noinline)) void multiply_tile(Index depth, const T* a_column, const View<T>& a, const T* b,
+                                             Index b_stride, T* corner, const Output<T>& out, int last_count,
+                                             Fetch& fetcher) {
   Vec<T> sums[Rows][Vectors] = {};
   const Index a_step = a.column_stride;
   Index a_rows[Rows] = {};
@@ -87,7 +88,8 @@ __attribute__((noinline)) void multiply_tile(Index depth, const T* a_column, con
 
 // Rows [first, first + rows) of a panel's product.
 template <class T, class Fetch>
-LOWSHOT_INLINE void multiply_rows(Index first, int rows, int columns, Index depth, const View<T>& a, const View<T>& b, const Output<T>& out, Fetch& fetcher) {
+LOWSHOT_INLINE void multiply_rows(Index first, int rows, int columns, Index depth, const View<T>& a, const View<T>& b,
+                                  const Output<T>& out, Fetch& fetcher) {
   // Old values in rows that lie far apart, which no hardware prefetcher follows.
   for (int i = 0; i < rows && out.accumulate && out.stride > kPanel<T>; ++i) {
     const T* row = out.data + (first + i) * out.stride;
@@ -96,8 +98,8 @@ LOWSHOT_INLINE void multiply_rows(Index first, int rows, int columns, Index dept
   }
   with_constant<kTileRows>(rows, [&](auto tile_rows) {
     with_constant<kPanel<T> / kWidth<T>>(ceil_div(columns, kWidth<T>), [&](auto vectors) {
-      multiply_tile<T, tile_rows, vectors>(depth, &a(first, 0), a, b.data, b.row_stride, out.data + first * out.stride, out,
-                                           (columns - 1) % kWidth<T> + 1, fetcher);
+      multiply_tile<T, tile_rows, vectors>(depth, &a(first, 0), a, b.data, b.row_stride, out.data + first * out.stride,
+                                           out, (columns - 1) % kWidth<T> + 1, fetcher);
     });
   });
 }
@@ -135,15 +137,16 @@ void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T
         if (end_row <= first_row) continue;
 
         View<T> panel = b.from(k, j);
-        const bool worth_packing = end_row - first_row > 4 * kTileRows && steps > 16 && b.row_stride * sizeof(T) >= 1024;
+        const bool worth_packing =
+            end_row - first_row > 4 * kTileRows && steps > 16 && b.row_stride * sizeof(T) >= 1024;
         if (b.column_stride != 1 || width % kWidth<T> || worth_packing) {
           pack_panel(steps, width, panel, packed);
           panel = {packed, kPanel<T>};
         }
         for (Index i = first_row; i < end_row; i += kTileRows) {
           const int skip = out.symmetric ? int(greater<Index>(0, i - i % kSymmetricTile<T> - j)) : 0;
-          multiply_rows(i, int(lesser<Index>(kTileRows, end_row - i)), width - skip, steps, a.from(0, k), panel.from(0, skip),
-                        {out.data + j + skip, out.stride, out.scale, out.accumulate}, nothing);
+          multiply_rows(i, int(lesser<Index>(kTileRows, end_row - i)), width - skip, steps, a.from(0, k),
+                        panel.from(0, skip), {out.data + j + skip, out.stride, out.scale, out.accumulate}, nothing);
         }
       }
     }
@@ -151,7 +154,8 @@ void gemm(Index rows, Index columns, Index depth, View<T> a, View<T> b, Output<T
 }
 
 template <class T>
-void gemm_panel(Index rows, int columns, Index depth, const View<T>& a, const View<T>& b, const Output<T>& out, const Upcoming<T>& upcoming) {
+void gemm_panel(Index rows, int columns, Index depth, const View<T>& a, const View<T>& b, const Output<T>& out,
+                const Upcoming<T>& upcoming) {
   Fetcher fetcher(upcoming, out.data, ceil_div(rows, kTileRows) * (depth / kUnrolled));
   for (Index i = 0, height; i < rows; i += height) {
     // Two middling tiles hide latency better than a full one and a short one.
@@ -164,14 +168,19 @@ void gemm_panel(Index rows, int columns, Index depth, const View<T>& a, const Vi
 template <class T>
 void gemm_packed(Index rows, Index columns, Index depth, View<T> a, const T* panels, Output<T> out) {
   const Runs steps(depth, ceil_div(depth, kDepthBlock));
-  auto piece = [&](Index j, Range k) { return Span<T>{panels + j * depth + k.first * kPanel<T>, k.size() * kPanel<T>}; };
+  auto piece = [&](Index j, Range k) {
+    return Span<T>{panels + j * depth + k.first * kPanel<T>, k.size() * kPanel<T>};
+  };
   for (Index step = 0; step < steps.count; ++step, out.accumulate = true) {
     for (Index j = 0; j < columns; j += kPanel<T>) {
       Upcoming<T> ahead;
-      if (j + kPanel<T> < columns) ahead.read = piece(j + kPanel<T>, steps[step]);
-      else if (step + 1 < steps.count) ahead.read = piece(0, steps[step + 1]);
+      if (j + kPanel<T> < columns)
+        ahead.read = piece(j + kPanel<T>, steps[step]);
+      else if (step + 1 < steps.count)
+        ahead.read = piece(0, steps[step + 1]);
       gemm_panel<T>(rows, int(lesser<Index>(kPanel<T>, columns - j)), steps[step].size(), a.from(0, steps[step].first),
-                    {piece(j, steps[step]).data, kPanel<T>}, {out.data + j, out.stride, out.scale, out.accumulate}, ahead);
+                    {piece(j, steps[step]).data, kPanel<T>}, {out.data + j, out.stride, out.scale, out.accumulate},
+                    ahead);
     }
   }
 }
@@ -182,7 +191,9 @@ template void gemm_packed(Index, Index, Index, View<float>, const float*, Output
 template void gemm_packed(Index, Index, Index, View<double>, const double*, Output<double>);
 template void gemm(Index, Index, Index, View<float>, View<float>, Output<float>);
 template void gemm(Index, Index, Index, View<double>, View<double>, Output<double>);
-template void gemm_panel(Index, int, Index, const View<float>&, const View<float>&, const Output<float>&, const Upcoming<float>&);
-template void gemm_panel(Index, int, Index, const View<double>&, const View<double>&, const Output<double>&, const Upcoming<double>&);
+template void gemm_panel(Index, int, Index, const View<float>&, const View<float>&, const Output<float>&,
+                         const Upcoming<float>&);
+template void gemm_panel(Index, int, Index, const View<double>&, const View<double>&, const Output<double>&,
+                         const Upcoming<double>&);
 
 }  // namespace lowshot::LOWSHOT_ISA

@@ -34,9 +34,13 @@ LOWSHOT_KERNEL void sync_warp() { __syncwarp(); }
 // Every lane of the warp must call these three.
 LOWSHOT_KERNEL unsigned ballot(bool vote) { return __ballot_sync(~0u, vote); }
 template <class T>
-LOWSHOT_KERNEL T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
+LOWSHOT_KERNEL T shuffle(T value, int lane) {
+  return __shfl_sync(~0u, value, lane);
+}
 template <class T>
-LOWSHOT_KERNEL T shuffle_xor(T value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
+LOWSHOT_KERNEL T shuffle_xor(T value, int distance) {
+  return __shfl_xor_sync(~0u, value, distance);
+}
 
 LOWSHOT_KERNEL int bit_count(unsigned bits) { return __popc(bits); }
 LOWSHOT_KERNEL int lowest_bit(unsigned bits) { return __ffs(bits) - 1; }
@@ -49,12 +53,16 @@ LOWSHOT_KERNEL float power_of_two(float exponent) {
 LOWSHOT_KERNEL double power_of_two(double exponent) { return exp2(exponent); }
 
 template <class T>
-LOWSHOT_KERNEL void atomic_add(T* to, T value) { atomicAdd(to, value); }
+LOWSHOT_KERNEL void atomic_add(T* to, T value) {
+  atomicAdd(to, value);
+}
 LOWSHOT_KERNEL void atomic_max(int* to, int value) { atomicMax(to, value); }
 
 // For arrays that no thread writes during the launch. Such loads may be moved ahead of stores.
 template <class T>
-LOWSHOT_KERNEL T read_only(const T* from) { return __ldg(from); }
+LOWSHOT_KERNEL T read_only(const T* from) {
+  return __ldg(from);
+}
 
 LOWSHOT_KERNEL char* shared_memory() {
   extern __shared__ __align__(64) char shared[];
@@ -83,13 +91,16 @@ class OnDevice {
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(kBlockThreads, 2) run_kernel(const __grid_constant__ Kernel kernel) { kernel(Index(blockIdx.x)); }
+__global__ void __launch_bounds__(kBlockThreads, 2) run_kernel(const __grid_constant__ Kernel kernel) {
+  kernel(Index(blockIdx.x));
+}
 
 template <class Kernel>
 void launch(const Kernel& kernel, Stream stream, Index shared_bytes = 0) {
   const Index blocks = kernel.blocks();
   if (blocks == 0) return;
-  if (blocks > INT32_MAX) throw std::length_error("the input is too large for one CUDA launch; pass fewer episodes at a time");
+  if (blocks > INT32_MAX)
+    throw std::length_error("the input is too large for one CUDA launch; pass fewer episodes at a time");
   const OnDevice selected(stream.device);
   run_kernel<<<unsigned(blocks), kBlockThreads, shared_bytes, cudaStream_t(stream.handle)>>>(kernel);
   check(cudaGetLastError(), "launch a kernel");

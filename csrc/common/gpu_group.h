@@ -26,7 +26,9 @@ struct Group {
   int per_block() const { return kBlockThreads / lanes; }
   LOWSHOT_KERNEL int rank() const { return thread_rank() & (lanes - 1); }
   LOWSHOT_KERNEL int place_in_block() const { return thread_rank() >> lowest_bit(lanes); }
-  LOWSHOT_KERNEL Index number(Index block) const { return block * (kBlockThreads >> lowest_bit(lanes)) + place_in_block(); }
+  LOWSHOT_KERNEL Index number(Index block) const {
+    return block * (kBlockThreads >> lowest_bit(lanes)) + place_in_block();
+  }
 
   // Calls body(i) for this thread's share of [0, count).
   template <class Count, class Body>
@@ -76,11 +78,17 @@ struct Group {
   }
 
   template <class T>
-  LOWSHOT_KERNEL T sum(T value) const { return reduce(value, [](T a, T b) { return a + b; }); }
+  LOWSHOT_KERNEL T sum(T value) const {
+    return reduce(value, [](T a, T b) { return a + b; });
+  }
   template <class T>
-  LOWSHOT_KERNEL T least(T value) const { return reduce(value, [](T a, T b) { return lesser(a, b); }); }
+  LOWSHOT_KERNEL T minimum(T value) const {
+    return reduce(value, [](T a, T b) { return lesser(a, b); });
+  }
   template <class T>
-  LOWSHOT_KERNEL T most(T value) const { return reduce(value, [](T a, T b) { return greater(a, b); }); }
+  LOWSHOT_KERNEL T maximum(T value) const {
+    return reduce(value, [](T a, T b) { return greater(a, b); });
+  }
 };
 
 // Two independent kernels in one launch.
@@ -94,8 +102,10 @@ struct Beside {
 
   Index blocks() const { return first_blocks + second.blocks(); }
   LOWSHOT_KERNEL void operator()(Index block) const {
-    if (block < first_blocks) first(block);
-    else second(block - first_blocks);
+    if (block < first_blocks)
+      first(block);
+    else
+      second(block - first_blocks);
   }
 };
 
@@ -113,7 +123,9 @@ struct Elementwise {
 };
 
 template <class Body>
-Elementwise<Body> elementwise(Index count, Body body) { return {count, body}; }
+Elementwise<Body> elementwise(Index count, Body body) {
+  return {count, body};
+}
 
 struct SetToZero {
   double* values;

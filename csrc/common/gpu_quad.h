@@ -16,13 +16,19 @@ struct alignas(lesser<int>(16, kQuad * sizeof(T))) Quad {
 };
 
 template <class Value>
-LOWSHOT_KERNEL auto make_quad(Value value) { return Quad<decltype(value(0))>{{value(0), value(1), value(2), value(3)}}; }
+LOWSHOT_KERNEL auto make_quad(Value value) {
+  return Quad<decltype(value(0))>{{value(0), value(1), value(2), value(3)}};
+}
 
 // For our own padded buffers, where every quad is whole and aligned.
 template <class T>
-LOWSHOT_KERNEL Quad<T>& quad_at(T* place) { return *reinterpret_cast<Quad<T>*>(place); }
+LOWSHOT_KERNEL Quad<T>& quad_at(T* place) {
+  return *reinterpret_cast<Quad<T>*>(place);
+}
 template <class T>
-LOWSHOT_KERNEL Quad<T> quad_at(const T* place) { return *reinterpret_cast<const Quad<T>*>(place); }
+LOWSHOT_KERNEL Quad<T> quad_at(const T* place) {
+  return *reinterpret_cast<const Quad<T>*>(place);
+}
 
 template <class T>
 LOWSHOT_KERNEL bool is_whole_quad(const T* row, int first, int size) {

@@ -1,4 +1,4 @@
-// Every cpu.cpp is compiled once per instruction set, into a namespace of that name.
+// Every file whose name ends in cpu.cpp is compiled once per instruction set, into a namespace of that name.
 // This header picks between those builds at run time.
 #pragma once
 
@@ -17,12 +17,18 @@ void select_isa(const std::string& name);
 }  // namespace lowshot
 
 #define LOWSHOT_DECLARE_PER_ISA(...) \
-  namespace portable { __VA_ARGS__; }  \
-  namespace avx2 { __VA_ARGS__; }      \
-  namespace avx512 { __VA_ARGS__; }
+  namespace portable {               \
+  __VA_ARGS__;                       \
+  }                                  \
+  namespace avx2 {                   \
+  __VA_ARGS__;                       \
+  }                                  \
+  namespace avx512 {                 \
+  __VA_ARGS__;                       \
+  }
 
 #ifdef __x86_64__
-#define LOWSHOT_DISPATCH(...)                           \
+#define LOWSHOT_DISPATCH(...)                        \
   (active_isa() == Isa::avx512 ? avx512::__VA_ARGS__ \
    : active_isa() == Isa::avx2 ? avx2::__VA_ARGS__   \
                                : portable::__VA_ARGS__)

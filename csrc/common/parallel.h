@@ -22,7 +22,7 @@ struct Range {
 struct Runs {
   Index size, length, count;
 
-  Runs(Index items, Index most) : size(items), length(ceil_div(size, most)), count(ceil_div(size, length)) {}
+  Runs(Index items, Index max_runs) : size(items), length(ceil_div(size, max_runs)), count(ceil_div(size, length)) {}
 
   Range operator[](Index run) const { return {run * length, lesser(size, (run + 1) * length)}; }
 };

@@ -37,13 +37,19 @@ template <class T>
 constexpr int kWidth = kVectorBytes / sizeof(T);
 
 template <class T>
-LOWSHOT_INLINE Vec<T> splat(T value) { return value - Vec<T>{}; }
+LOWSHOT_INLINE Vec<T> splat(T value) {
+  return value - Vec<T>{};
+}
 
 template <class T>
-LOWSHOT_INLINE Vec<T> load(const T* from) { return *reinterpret_cast<const typename VectorOf<T>::unaligned*>(from); }
+LOWSHOT_INLINE Vec<T> load(const T* from) {
+  return *reinterpret_cast<const typename VectorOf<T>::unaligned*>(from);
+}
 
 template <class T>
-LOWSHOT_INLINE void store(T* to, Vec<T> value) { *reinterpret_cast<typename VectorOf<T>::unaligned*>(to) = value; }
+LOWSHOT_INLINE void store(T* to, Vec<T> value) {
+  *reinterpret_cast<typename VectorOf<T>::unaligned*>(to) = value;
+}
 
 // Stores to an aligned address without reading its cache line or keeping it, where the build can.
 template <class T>
@@ -85,11 +91,15 @@ template <class T>
 LOWSHOT_INLINE Vec<T> load(const T* from, int count) {
   if (count >= kWidth<T>) return load(from);
 #if defined(__AVX512F__)
-  if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps((1u << count) - 1, from);
-  else return _mm512_maskz_loadu_pd((1u << count) - 1, from);
+  if constexpr (sizeof(T) == 4)
+    return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+  else
+    return _mm512_maskz_loadu_pd((1u << count) - 1, from);
 #elif defined(__AVX2__)
-  if constexpr (sizeof(T) == 4) return _mm256_maskload_ps(from, __m256i(first_lanes<T>(count)));
-  else return _mm256_maskload_pd(from, __m256i(first_lanes<T>(count)));
+  if constexpr (sizeof(T) == 4)
+    return _mm256_maskload_ps(from, __m256i(first_lanes<T>(count)));
+  else
+    return _mm256_maskload_pd(from, __m256i(first_lanes<T>(count)));
 #else
   Vec<T> value{};
   for (int i = 0; i < count; ++i) value[i] = from[i];
@@ -101,8 +111,10 @@ template <class T>
 LOWSHOT_INLINE void store(T* to, Vec<T> value, int count) {
   if (count >= kWidth<T>) return store(to, value);
 #if defined(__AVX512F__)
-  if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, (1u << count) - 1, value);
-  else _mm512_mask_storeu_pd(to, (1u << count) - 1, value);
+  if constexpr (sizeof(T) == 4)
+    _mm512_mask_storeu_ps(to, (1u << count) - 1, value);
+  else
+    _mm512_mask_storeu_pd(to, (1u << count) - 1, value);
 #else
   for (int i = 0; i < count; ++i) to[i] = value[i];
 #endif
@@ -136,7 +148,9 @@ LOWSHOT_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b, std::integer_sequence<int, Lan
 }
 
 template <class T, class Source>
-LOWSHOT_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) { return shuffle<T, Source>(a, b, std::make_integer_sequence<int, kWidth<T>>{}); }
+LOWSHOT_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
+  return shuffle<T, Source>(a, b, std::make_integer_sequence<int, kWidth<T>>{});
+}
 
 // Alternating runs of `Run` lanes from a and b: their even-numbered runs, or their odd ones.
 template <class T, int Run, bool Odd>
@@ -145,12 +159,16 @@ struct Interleaved {
 };
 
 template <class T, int Run, bool Odd>
-LOWSHOT_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b) { return shuffle<T, Interleaved<T, Run, Odd>>(a, b); }
+LOWSHOT_INLINE Vec<T> interleave(Vec<T> a, Vec<T> b) {
+  return shuffle<T, Interleaved<T, Run, Odd>>(a, b);
+}
 
 template <class T, int Run = kWidth<T> / 2>
 LOWSHOT_INLINE T lane_sum(Vec<T> value) {
-  if constexpr (Run == 0) return value[0];
-  else return lane_sum<T, Run / 2>(value + interleave<T, Run, true>(value, value));
+  if constexpr (Run == 0)
+    return value[0];
+  else
+    return lane_sum<T, Run / 2>(value + interleave<T, Run, true>(value, value));
 }
 
 // The sum over a row of term(offset, count), with lanes past the end left out.
@@ -180,11 +198,15 @@ template <class T>
 LOWSHOT_INLINE unsigned lanes_not_at_least(Vec<T> a, Vec<T> b, int count) {
   unsigned bits = 0;
 #if defined(__AVX512F__)
-  if constexpr (sizeof(T) == 4) bits = _mm512_cmp_ps_mask(a, b, _CMP_NGE_UQ);
-  else bits = _mm512_cmp_pd_mask(a, b, _CMP_NGE_UQ);
+  if constexpr (sizeof(T) == 4)
+    bits = _mm512_cmp_ps_mask(a, b, _CMP_NGE_UQ);
+  else
+    bits = _mm512_cmp_pd_mask(a, b, _CMP_NGE_UQ);
 #elif defined(__AVX2__)
-  if constexpr (sizeof(T) == 4) bits = _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NGE_UQ));
-  else bits = _mm256_movemask_pd(_mm256_cmp_pd(a, b, _CMP_NGE_UQ));
+  if constexpr (sizeof(T) == 4)
+    bits = _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NGE_UQ));
+  else
+    bits = _mm256_movemask_pd(_mm256_cmp_pd(a, b, _CMP_NGE_UQ));
 #else
   for (int i = 0; i < kWidth<T>; ++i) bits |= unsigned(!(a[i] >= b[i])) << i;
 #endif

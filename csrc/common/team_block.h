@@ -52,7 +52,9 @@ class TeamBlock {
 
   // Like `each`, for bodies with loops of their own.
   template <class Body>
-  LOWSHOT_KERNEL void tasks(int count, Body body) { each(0, count, body); }
+  LOWSHOT_KERNEL void tasks(int count, Body body) {
+    each(0, count, body);
+  }
 
   template <class Body>
   LOWSHOT_KERNEL void each_cell(int rows, int columns, Body body) {
@@ -96,20 +98,25 @@ class TeamBlock {
   // out = a [rows x depth] times b [depth x columns].
   template <class T>
   LOWSHOT_KERNEL void multiply(int rows, int columns, int depth, View<T> a, View<T> b, Output<T> out) {
-    if (b.column_stride != 1 && a.column_stride == 1 && depth >= 4 * kWarp) multiply_along_rows(rows, columns, depth, a, b, out);
-    else if (Index(rows) * columns >= 8 * size()) multiply_in_tiles<4>(rows, columns, depth, a, b, out);
-    else multiply_in_tiles<1>(rows, columns, depth, a, b, out);
+    if (b.column_stride != 1 && a.column_stride == 1 && depth >= 4 * kWarp)
+      multiply_along_rows(rows, columns, depth, a, b, out);
+    else if (Index(rows) * columns >= 8 * size())
+      multiply_in_tiles<4>(rows, columns, depth, a, b, out);
+    else
+      multiply_in_tiles<1>(rows, columns, depth, a, b, out);
     sync();
   }
 
   // to = (from + its transpose) / 2.
   template <class T>
   LOWSHOT_KERNEL void load_symmetric(int side, const T* from, double* to, int stride) {
-    each_cell(side, side, [&](Index i, Index j) { to[i * stride + j] = 0.5 * from[i * side + j] + 0.5 * from[j * side + i]; });
+    each_cell(side, side,
+              [&](Index i, Index j) { to[i * stride + j] = 0.5 * from[i * side + j] + 0.5 * from[j * side + i]; });
   }
 
   // row -= (row . direction) direction, over whole tiles [begin, end) of each row.
-  LOWSHOT_KERNEL void subtract_projections(double* rows, int count, int stride, const double* direction, int begin, int end) {
+  LOWSHOT_KERNEL void subtract_projections(double* rows, int count, int stride, const double* direction, int begin,
+                                           int end) {
     for (int r = warp(); r < count; r += warps()) {
       double* row = rows + Index(r) * stride;
       double dot = 0;
@@ -127,14 +134,17 @@ class TeamBlock {
   LOWSHOT_KERNEL void update_and_multiply(double* a, int stride, int begin, int end, const double* v, const double* w,
                                           const double* x, double* y) {
     // Large matrices are in global memory, so a whole row's loads go out before its first store.
-    if (end - begin > 4 * kWarp) update_rows<16>(a, stride, begin, end, v, w, x, y);
-    else update_rows<4>(a, stride, begin, end, v, w, x, y);
+    if (end - begin > 4 * kWarp)
+      update_rows<16>(a, stride, begin, end, v, w, x, y);
+    else
+      update_rows<4>(a, stride, begin, end, v, w, x, y);
     sync();
   }
 
  private:
   template <int Batch>
-  LOWSHOT_KERNEL void update_rows(double* a, int stride, int begin, int end, const double* v, const double* w, const double* x, double* y) {
+  LOWSHOT_KERNEL void update_rows(double* a, int stride, int begin, int end, const double* v, const double* w,
+                                  const double* x, double* y) {
     LOWSHOT_ROLLED
     for (int i = begin + warp(); i < end; i += warps()) {
       double* row = a + Index(i) * stride;

@@ -47,7 +47,8 @@ LOWSHOT_INLINE void transpose_piece(int rows, int columns, const T* from, Index 
 
 // to [columns x rows] = the transpose of from [rows x columns].
 template <class T>
-LOWSHOT_INLINE void transpose_inline(Index rows, Index columns, const T* from, Index from_stride, T* to, Index to_stride) {
+LOWSHOT_INLINE void transpose_inline(Index rows, Index columns, const T* from, Index from_stride, T* to,
+                                     Index to_stride) {
   // One row or column past whole vectors, as for the nine taps of a 3 x 3 kernel, is cheaper to move a value at a time.
   if (rows % kWidth<T> == 1) {
     --rows;
@@ -59,7 +60,8 @@ LOWSHOT_INLINE void transpose_inline(Index rows, Index columns, const T* from, I
   }
   for_vectors<T>(rows, [&](Index i, int row_count) __attribute__((always_inline)) {
     for_vectors<T>(columns, [&](Index j, int column_count) __attribute__((always_inline)) {
-      transpose_piece(row_count, column_count, from + i * from_stride + j, from_stride, to + j * to_stride + i, to_stride);
+      transpose_piece(row_count, column_count, from + i * from_stride + j, from_stride, to + j * to_stride + i,
+                      to_stride);
     });
   });
 }
@@ -68,10 +70,14 @@ LOWSHOT_INLINE void transpose_inline(Index rows, Index columns, const T* from, I
 template <class T>
 void transpose(Index rows, Index columns, const T* from, Index from_stride, T* to, Index to_stride) {
   constexpr Index kLine = kSymmetricTile<T>;
-  if (rows == kLine && columns == kLine) transpose_inline(kLine, kLine, from, from_stride, to, to_stride);
-  else if (rows == kLine && columns == 9) transpose_inline(kLine, 9, from, from_stride, to, to_stride);
-  else if (rows == 9 && columns == kLine) transpose_inline(9, kLine, from, from_stride, to, to_stride);
-  else transpose_inline(rows, columns, from, from_stride, to, to_stride);
+  if (rows == kLine && columns == kLine)
+    transpose_inline(kLine, kLine, from, from_stride, to, to_stride);
+  else if (rows == kLine && columns == 9)
+    transpose_inline(kLine, 9, from, from_stride, to, to_stride);
+  else if (rows == 9 && columns == kLine)
+    transpose_inline(9, kLine, from, from_stride, to, to_stride);
+  else
+    transpose_inline(rows, columns, from, from_stride, to, to_stride);
 }
 
 }  // namespace lowshot::LOWSHOT_ISA

@@ -17,10 +17,14 @@ class VectorBlock {
   void sync() {}
 
   template <class T>
-  T share(T value) { return value; }
+  T share(T value) {
+    return value;
+  }
 
   template <class Body>
-  void once(Body body) { body(); }
+  void once(Body body) {
+    body();
+  }
 
   template <class Body>
   void tasks(int count, Body body) {
@@ -34,7 +38,9 @@ class VectorBlock {
   }
 
   template <class Body>
-  LOWSHOT_INLINE void each_unsynced(int begin, int end, Body body) { each(begin, end, body); }
+  LOWSHOT_INLINE void each_unsynced(int begin, int end, Body body) {
+    each(begin, end, body);
+  }
 
   template <class Body>
   LOWSHOT_INLINE void each_cell(int rows, int columns, Body body) {
@@ -108,8 +114,8 @@ class VectorBlock {
   }
 
   // One pass over the upper tiles does the update and both halves of the product.
-  void update_and_multiply(double* a, int stride, int begin, int end, const double* v, const double* w,
-                           const double* x, double* y) {
+  void update_and_multiply(double* a, int stride, int begin, int end, const double* v, const double* w, const double* x,
+                           double* y) {
     constexpr int kRows = kRegisters == 32 ? 4 : 2;
     each(first_stored_column(begin), end, [&](int j) { y[j] = 0; });
     const int first = begin / kRows, groups = end / kRows - first;

@@ -7,6 +7,8 @@ namespace lowshot {
 namespace {
 
 using namespace covariance;
+using namespace pybind11::literals;
+using pybind11::kw_only;
 using ShapeTuple = std::tuple<int, int, int, int, bool>;
 using SetsTuple = std::tuple<Index, Index, Index, int>;
 using SideTuple = std::tuple<Address, Address, Address, Index>;
@@ -16,7 +18,9 @@ using StreamTuple = std::tuple<int, std::uintptr_t>;
 
 int workers(Index pairs, int threads) { return int(lesser<Index>(pairs, threads)); }
 
-Index measure(const Shape& shape, Index pairs, int threads) { return workers(pairs, threads) * LOWSHOT_DISPATCH(covariance_workspace(shape)); }
+Index measure(const Shape& shape, Index pairs, int threads) {
+  return workers(pairs, threads) * LOWSHOT_DISPATCH(covariance_workspace(shape));
+}
 
 template <class T>
 void run(const Forward<T>& problem, char* workspace, int threads) {
@@ -24,10 +28,14 @@ void run(const Forward<T>& problem, char* workspace, int threads) {
 }
 
 template <class T>
-void run(const Backward<T>& problem, int threads) { LOWSHOT_DISPATCH(covariance_backward(problem, threads)); }
+void run(const Backward<T>& problem, int threads) {
+  LOWSHOT_DISPATCH(covariance_backward(problem, threads));
+}
 
 #ifdef LOWSHOT_WITH_CUDA
-Index measure(const Shape& shape, Index pairs, StreamTuple stream) { return cuda::covariance_workspace(shape, pairs, std::get<0>(stream)); }
+Index measure(const Shape& shape, Index pairs, StreamTuple stream) {
+  return cuda::covariance_workspace(shape, pairs, std::get<0>(stream));
+}
 
 template <class T>
 void run(const Forward<T>& problem, char* workspace, StreamTuple stream) {
@@ -35,18 +43,23 @@ void run(const Forward<T>& problem, char* workspace, StreamTuple stream) {
 }
 
 template <class T>
-void run(const Backward<T>& problem, StreamTuple stream) { cuda::covariance_backward(problem, from_tuple<cuda::Stream>(stream)); }
+void run(const Backward<T>& problem, StreamTuple stream) {
+  cuda::covariance_backward(problem, from_tuple<cuda::Stream>(stream));
+}
 #endif
 
 template <class Where>
-Index workspace_bytes(ShapeTuple shape, Index pairs, Where where) { return measure(from_tuple<Shape>(shape), pairs, where); }
+Index workspace_bytes(ShapeTuple shape, Index pairs, Where where) {
+  return measure(from_tuple<Shape>(shape), pairs, where);
+}
 
 template <class Where>
 void forward(bool is_double, ShapeTuple shape, SideTuple left, SideTuple right, Index pairs, double matrix_noise,
              Address values, Address factors, Address workspace, Where where) {
   with_real(is_double, [&](auto real) {
     using T = decltype(real);
-    run(Forward<T>{from_tuple<Shape>(shape), from_tuple<Side<T>>(left), from_tuple<Side<T>>(right), pairs, matrix_noise, values, factors},
+    run(Forward<T>{from_tuple<Shape>(shape), from_tuple<Side<T>>(left), from_tuple<Side<T>>(right), pairs, matrix_noise,
+                   values, factors},
         workspace, where);
   });
 }
@@ -55,36 +68,50 @@ template <class Where>
 void backward(bool is_double, ShapeTuple shape, bool for_left, Address factors, Address upstream, Address sorted_index,
               Address order, Index pairs, Index sets, Address gradient, Where where) {
   with_real(is_double, [&](auto real) {
-    run(Backward<decltype(real)>{from_tuple<Shape>(shape), for_left, factors, upstream, sorted_index, order, pairs, sets, gradient}, where);
+    run(Backward<decltype(real)>{from_tuple<Shape>(shape), for_left, factors, upstream, sorted_index, order, pairs,
+                                 sets, gradient},
+        where);
   });
 }
 
 Index matrix_bytes(bool is_double, SetsTuple sets, bool backward) {
-  return with_real(is_double, [&](auto real) { return LOWSHOT_DISPATCH(matrix_workspace<decltype(real)>(from_tuple<Sets>(sets), backward)); });
+  return with_real(is_double, [&](auto real) {
+    return LOWSHOT_DISPATCH(matrix_workspace<decltype(real)>(from_tuple<Sets>(sets), backward));
+  });
 }
 
-void matrix(bool is_double, SetsTuple sets, Address data, Address mask, Address centred, Address out, Address workspace) {
-  with_real(is_double, [&](auto real) { LOWSHOT_DISPATCH(matrix_forward<decltype(real)>(from_tuple<Sets>(sets), data, mask, centred, out, workspace)); });
+void matrix(bool is_double, SetsTuple sets, Address data, Address mask, Address centred, Address out,
+            Address workspace) {
+  with_real(is_double, [&](auto real) {
+    LOWSHOT_DISPATCH(matrix_forward<decltype(real)>(from_tuple<Sets>(sets), data, mask, centred, out, workspace));
+  });
 }
 
-void matrix_gradient(bool is_double, SetsTuple sets, Address centred, Address mask, Address upstream, Address out, Address workspace) {
-  with_real(is_double, [&](auto real) { LOWSHOT_DISPATCH(matrix_backward<decltype(real)>(from_tuple<Sets>(sets), centred, mask, upstream, out, workspace)); });
+void matrix_gradient(bool is_double, SetsTuple sets, Address centred, Address mask, Address upstream, Address out,
+                     Address workspace) {
+  with_real(is_double, [&](auto real) {
+    LOWSHOT_DISPATCH(matrix_backward<decltype(real)>(from_tuple<Sets>(sets), centred, mask, upstream, out, workspace));
+  });
 }
 
 template <class Where>
 void bind_distance(pybind11::module_& module) {
-  module.def("covariance_workspace", workspace_bytes<Where>);
-  module.def("covariance_forward", forward<Where>, WithoutGil());
-  module.def("covariance_backward", backward<Where>, WithoutGil());
+  module.def("covariance_workspace", workspace_bytes<Where>, kw_only(), "shape"_a, "pairs"_a, "where"_a);
+  module.def("covariance_forward", forward<Where>, WithoutGil(), kw_only(), "is_double"_a, "shape"_a, "left"_a,
+             "right"_a, "pairs"_a, "matrix_noise"_a, "values"_a, "factors"_a, "workspace"_a, "where"_a);
+  module.def("covariance_backward", backward<Where>, WithoutGil(), kw_only(), "is_double"_a, "shape"_a, "for_left"_a,
+             "factors"_a, "upstream"_a, "sorted_index"_a, "order"_a, "pairs"_a, "sets"_a, "gradient"_a, "where"_a);
 }
 
 }  // namespace
 
 void bind_covariance(pybind11::module_& module) {
   bind_distance<int>(module);
-  module.def("matrix_workspace", matrix_bytes);
-  module.def("matrix_forward", matrix, WithoutGil());
-  module.def("matrix_backward", matrix_gradient, WithoutGil());
+  module.def("matrix_workspace", matrix_bytes, kw_only(), "is_double"_a, "sets"_a, "backward"_a);
+  module.def("matrix_forward", matrix, WithoutGil(), kw_only(), "is_double"_a, "sets"_a, "data"_a, "mask"_a,
+             "centred"_a, "out"_a, "workspace"_a);
+  module.def("matrix_backward", matrix_gradient, WithoutGil(), kw_only(), "is_double"_a, "sets"_a, "centred"_a,
+             "mask"_a, "upstream"_a, "out"_a, "workspace"_a);
 #ifdef LOWSHOT_WITH_CUDA
   bind_distance<StreamTuple>(module);
 #endif

@@ -25,7 +25,8 @@ struct Threads {
 
   template <class Combine>
   __device__ double warp_combine(double value, Combine combine) const {
-    for (int distance = kWarp / 2; distance > 0; distance /= 2) value = combine(value, __shfl_xor_sync(~0u, value, distance));
+    for (int distance = kWarp / 2; distance > 0; distance /= 2)
+      value = combine(value, __shfl_xor_sync(~0u, value, distance));
     return value;
   }
 };
@@ -40,7 +41,8 @@ __global__ void __launch_bounds__(kForwardThreads, 1)
   static_assert(sizeof(per_warp) + sizeof(workspace) + 64 <= kStaticShared);
   if (threadIdx.x == 0) new (workspace) Workspace(plan.workspace(problem.shape, global, shared, blockIdx.x));
   __syncthreads();
-  forward_block(Threads<kForwardThreads>{per_warp}, problem, *reinterpret_cast<Workspace*>(workspace), blockIdx.x, gridDim.x);
+  forward_block(Threads<kForwardThreads>{per_warp}, problem, *reinterpret_cast<Workspace*>(workspace), blockIdx.x,
+                gridDim.x);
 }
 
 template <class T>
@@ -85,7 +87,8 @@ void covariance_forward(const Forward<T>& problem, char* workspace, Stream strea
   // Always the device's limit, so that launches from two host threads cannot lower it for each other.
   check(cudaFuncSetAttribute(forward_kernel<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, int(plan.shared_capacity)),
         "reserve shared memory");
-  forward_kernel<<<plan.blocks, kForwardThreads, plan.shared_bytes, cudaStream_t(stream.handle)>>>(problem, plan, workspace);
+  forward_kernel<<<plan.blocks, kForwardThreads, plan.shared_bytes, cudaStream_t(stream.handle)>>>(problem, plan,
+                                                                                                   workspace);
   check(cudaGetLastError(), "launch the covariance distance");
 }
 

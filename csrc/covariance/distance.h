@@ -31,7 +31,10 @@ template <class T, class Block>
 class PairDistance {
  public:
   LOWSHOT_KERNEL PairDistance(Block& team, const Forward<T>& problem, const Workspace& workspace, Index pair)
-      : block(team), shape(problem.shape), work(workspace), solver(workspace.solver),
+      : block(team),
+        shape(problem.shape),
+        work(workspace),
+        solver(workspace.solver),
         factors(problem.factors + pair * shape.rank * shape.factor_width()) {
     int kept = -1;
     if (select(problem.left, pair, shape.left_rows, work.left_mean, left) &&
@@ -66,7 +69,8 @@ class PairDistance {
   LOWSHOT_KERNEL bool select(const Side<T>& side, Index pair, int rows, double* mean, RowSet<T>& chosen) const {
     const Index set = side.index ? side.index[pair] : pair;
     if (set < 0 || set >= side.sets) return false;
-    chosen = {side.data + set * rows * shape.dimensions, side.mask ? side.mask + set * rows : nullptr, rows, shape.dimensions, mean};
+    chosen = {side.data + set * rows * shape.dimensions, side.mask ? side.mask + set * rows : nullptr, rows,
+              shape.dimensions, mean};
     return true;
   }
 
@@ -87,8 +91,10 @@ class PairDistance {
       noise = greater(noise, matrix_noise * greater(fabs(values[0]), 2 * right_spectral_norm()));
     while (kept > 0 && fabs(values[kept - 1]) <= noise) --kept;
 
-    if (shape.few_rows()) save_from_row_span(kept, size);
-    else save_from_eigenvectors(kept);
+    if (shape.few_rows())
+      save_from_row_span(kept, size);
+    else
+      save_from_eigenvectors(kept);
     return kept;
   }
 
@@ -99,7 +105,8 @@ class PairDistance {
     left.write_centred(block, 0, left.rows, work.centred, work.row_stride);
     right.write_centred(block, 0, right.rows, work.centred + Index(left.rows) * work.row_stride, work.row_stride);
     const View<double> z{work.centred, work.row_stride}, lt{work.cholesky, stride};
-    block.multiply(count, count, shape.dimensions, z, z.transposed(), Output<double>{solver.matrix, stride, 1, false, true});
+    block.multiply(count, count, shape.dimensions, z, z.transposed(),
+                   Output<double>{solver.matrix, stride, 1, false, true});
     const double traces = block.sum(0, count, [&](int i) { return solver.row(i)[i]; });
     if (!(traces < INFINITY)) return traces;
 
@@ -131,13 +138,15 @@ class PairDistance {
       // Older columns are folded into the Gram matrix a panel at a time, which keeps the rest in cache.
       if (rank - folded == kPanel && count - rank > kPanel) {
         const View<double> panel = lt.from(folded, 0);
-        block.multiply(count, count, kPanel, panel.transposed(), panel, Output<double>{solver.matrix, stride, -1, true, true});
+        block.multiply(count, count, kPanel, panel.transposed(), panel,
+                       Output<double>{solver.matrix, stride, -1, true, true});
         folded = rank;
       }
       const int mirrored = Block::first_stored_column(pivot);
       block.each_unsynced(0, mirrored, [&](int i) { column[i] = solver.row(i)[pivot]; });
       block.each(mirrored, padded, [&](int i) { column[i] = i < count ? solver.row(pivot)[i] : 0; });
-      block.multiply(1, padded, rank - folded, lt.from(folded, pivot).transposed(), lt.from(folded, 0), Output<double>{column, stride, -1, true});
+      block.multiply(1, padded, rank - folded, lt.from(folded, pivot).transposed(), lt.from(folded, 0),
+                     Output<double>{column, stride, -1, true});
       const double scale = 1 / sqrt(most);
       block.each(0, padded, [&](int i) {
         const double before = remaining[i], scaled = column[i] * scale, entry = before > 0 ? scaled : 0;
@@ -157,15 +166,20 @@ class PairDistance {
       const int first = side ? left.rows : 0, rows = side ? right.rows : left.rows;
       const double scale = 2 * (side ? right.scale : left.scale);
       double* weights = work.weights + first;
-      block.multiply(kept, rows, rank, View<double>{solver.pairs.vectors, solver.stride}, View<double>{work.cholesky + first, solver.stride},
+      block.multiply(kept, rows, rank, View<double>{solver.pairs.vectors, solver.stride},
+                     View<double>{work.cholesky + first, solver.stride},
                      Output<double>{weights, work.weight_stride, side ? -1.0 : 1.0});
-      block.each_cell(kept, rows, [&](int v, int i) { factor(v)[dimensions + first + i] = T(scale * weights[v * work.weight_stride + i]); });
+      block.each_cell(kept, rows, [&](int v, int i) {
+        factor(v)[dimensions + first + i] = T(scale * weights[v * work.weight_stride + i]);
+      });
     }
-    block.each_cell(kept, count, [&](int v, int i) { work.weights[v * work.weight_stride + i] /= fabs(solver.pairs.values[v]); });
-    block.multiply(kept, dimensions, count, View<double>{work.weights, work.weight_stride}, View<double>{work.centred, work.row_stride},
-                   Output<double>{work.axes, work.row_stride});
+    block.each_cell(kept, count,
+                    [&](int v, int i) { work.weights[v * work.weight_stride + i] /= fabs(solver.pairs.values[v]); });
+    block.multiply(kept, dimensions, count, View<double>{work.weights, work.weight_stride},
+                   View<double>{work.centred, work.row_stride}, Output<double>{work.axes, work.row_stride});
     for (int v = 0; v < kept; ++v) normalise(block, work.axes + Index(v) * work.row_stride, dimensions);
-    block.each_cell(kept, dimensions, [&](int v, int j) { factor(v)[j] = T(work.axes[Index(v) * work.row_stride + j]); });
+    block.each_cell(kept, dimensions,
+                    [&](int v, int j) { factor(v)[j] = T(work.axes[Index(v) * work.row_stride + j]); });
   }
 
   // Calls body(first row, count) with those rows of `set` centred in the workspace.
@@ -187,8 +201,11 @@ class PairDistance {
     double traces = 0;
     for (int side = shape.left_is_matrix; side < 2; ++side) {
       for_chunks(side ? right : left, [&](int, int count) {
-        block.multiply(dimensions, dimensions, count, z.transposed(), z, Output<double>{solver.matrix, solver.stride, side ? -1.0 : 1.0, started, true});
-        for (int i = 0; i < count; ++i) traces += block.sum(0, dimensions, [&](int j) { return z.data[i * z.row_stride + j] * z.data[i * z.row_stride + j]; });
+        block.multiply(dimensions, dimensions, count, z.transposed(), z,
+                       Output<double>{solver.matrix, solver.stride, side ? -1.0 : 1.0, started, true});
+        for (int i = 0; i < count; ++i)
+          traces += block.sum(0, dimensions,
+                              [&](int j) { return z.data[i * z.row_stride + j] * z.data[i * z.row_stride + j]; });
         started = true;
       });
     }
@@ -200,13 +217,17 @@ class PairDistance {
     const View<double> axes{solver.pairs.vectors, solver.stride}, z{work.centred, work.row_stride};
     auto sign = [&](int v) { return copysign(1.0, solver.pairs.values[v]); };
     block.each_cell(kept, dimensions, [&](int v, int j) { factor(v)[j] = T(sign(v) * axes(v, j)); });
-    if (shape.left_is_matrix) block.each_cell(kept, dimensions, [&](int v, int j) { factor(v)[dimensions + j] = T(axes(v, j)); });
+    if (shape.left_is_matrix)
+      block.each_cell(kept, dimensions, [&](int v, int j) { factor(v)[dimensions + j] = T(axes(v, j)); });
     for (int side = shape.left_is_matrix; side < 2; ++side) {
       const int offset = dimensions + (side ? left.rows : 0);
       const double scale = side ? -2 * right.scale : 2 * left.scale;
       for_chunks(side ? right : left, [&](int first, int count) {
-        block.multiply(kept, count, dimensions, axes, z.transposed(), Output<double>{work.weights, work.weight_stride, scale});
-        block.each_cell(kept, count, [&](int v, int i) { factor(v)[offset + first + i] = T(work.weights[v * work.weight_stride + i]); });
+        block.multiply(kept, count, dimensions, axes, z.transposed(),
+                       Output<double>{work.weights, work.weight_stride, scale});
+        block.each_cell(kept, count, [&](int v, int i) {
+          factor(v)[offset + first + i] = T(work.weights[v * work.weight_stride + i]);
+        });
       });
     }
   }
@@ -222,7 +243,8 @@ class PairDistance {
       normalise(block, direction, dimensions);
       norm = 0;
       for_chunks(right, [&](int, int count) {
-        block.multiply(1, count, dimensions, View<double>{direction, 0}, z.transposed(), Output<double>{work.weights, 0});
+        block.multiply(1, count, dimensions, View<double>{direction, 0}, z.transposed(),
+                       Output<double>{work.weights, 0});
         block.multiply(1, dimensions, count, View<double>{work.weights, 0}, z, Output<double>{image, 0, 1, true});
         norm += block.sum(0, count, [&](int i) { return work.weights[i] * work.weights[i]; });
       });

@@ -47,8 +47,10 @@ struct Eigensolver {
     });
     if (!(squares < INFINITY)) return -1;
     if (squares == 0) return 0;
-    if (size <= kMostJacobi) block.once([&] { jacobi_eigenpairs(matrix, stride, size, wanted, scratch.factors, pairs); });
-    else reduce_and_solve(block, size, wanted, squares, tolerance);
+    if (size <= kMaxJacobiSize)
+      block.once([&] { jacobi_eigenpairs(matrix, stride, size, wanted, scratch.factors, pairs); });
+    else
+      reduce_and_solve(block, size, wanted, squares, tolerance);
     block.each(0, wanted, [&](int v) { pairs.values[v] /= shrink; });
     return wanted;
   }

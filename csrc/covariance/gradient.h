@@ -12,8 +12,10 @@ LOWSHOT_KERNEL Index first_pair_of(const Backward<T>& problem, Index set) {
   Index low = 0, high = problem.pairs;
   while (low < high) {
     const Index middle = (low + high) / 2;
-    if (problem.sorted_index[middle] < set) low = middle + 1;
-    else high = middle;
+    if (problem.sorted_index[middle] < set)
+      low = middle + 1;
+    else
+      high = middle;
   }
   return low;
 }
@@ -29,7 +31,8 @@ LOWSHOT_KERNEL void gradient_task(Block& block, const Backward<T>& problem, Inde
   T* gradient = problem.gradient + (set * problem.rows() + first_row) * shape.dimensions;
 
   const Index begin = first_pair_of(problem, set), end = first_pair_of(problem, set + 1);
-  if (begin == end) block.each_cell(rows, shape.dimensions, [&](Index i, Index j) { gradient[i * shape.dimensions + j] = 0; });
+  if (begin == end)
+    block.each_cell(rows, shape.dimensions, [&](Index i, Index j) { gradient[i * shape.dimensions + j] = 0; });
   for (Index at = begin; at < end; ++at) {
     const Index pair = problem.order ? problem.order[at] : at;
     const T* factors = problem.factors + pair * shape.rank * width;

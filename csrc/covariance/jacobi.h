@@ -5,7 +5,7 @@
 
 namespace lowshot::covariance {
 
-constexpr int kMostJacobi = 5;  // the basis borrows TridiagonalScratch::factors, which has room for 6
+constexpr int kMaxJacobiSize = 5;  // the basis borrows TridiagonalScratch::factors, which has room for 6
 
 // For one thread. Reads and destroys the upper triangle of `matrix`, whose entries are of order 1.
 // `basis` is room for size x size numbers.

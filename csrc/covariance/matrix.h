@@ -13,8 +13,12 @@ class SetCovariance {
  public:
   // Buffers for the forward pass, shared by `thread_count` threads.
   SetCovariance(Arena& arena, const covariance::Sets& sets, int thread_count)
-      : rows(sets.rows), dimensions(sets.dimensions), threads(thread_count), steps(rows, ceil_div(rows, kDepthBlock)),
-        means(arena.take<double>(2 * dimensions + kLongRow)), panels(arena.take<T>(steps.length * round_up(dimensions, kPanel<T>))) {}
+      : rows(sets.rows),
+        dimensions(sets.dimensions),
+        threads(thread_count),
+        steps(rows, ceil_div(rows, kDepthBlock)),
+        means(arena.take<double>(2 * dimensions + kLongRow)),
+        panels(arena.take<T>(steps.length * round_up(dimensions, kPanel<T>))) {}
 
   void run(const T* data, const bool* mask, T* centred, T* out) const {
     centre(data, mask, centred);
@@ -25,7 +29,8 @@ class SetCovariance {
       const Index depth = steps[step].size();
       parallel_for(strips, threads, [&](Index strip, int) {
         const Index j = strip * kPanel<T>;
-        pack_panel<T>(depth, width_at(j), {centred + steps[step].first * dimensions + j, dimensions}, panels + j * depth);
+        pack_panel<T>(depth, width_at(j), {centred + steps[step].first * dimensions + j, dimensions},
+                      panels + j * depth);
       });
       parallel_for(strips, threads, [&](Index strip, int) {
         const Index i = strip * kPanel<T>, j = mirrored ? i : 0;
@@ -52,7 +57,8 @@ class SetCovariance {
     const int whole = int(rows / joined), rest = int(rows % joined);
     const Index rest_at = (rows - rest) * dimensions;
     VectorBlock block;
-    covariance::RowSet<T> most{data, mask, whole, joined * size, means}, others{data + rest_at, nullptr, rest, size, means + joined * size};
+    covariance::RowSet<T> most{data, mask, whole, joined * size, means},
+        others{data + rest_at, nullptr, rest, size, means + joined * size};
     most.find_mean(block);
     if (joined > 1) {
       others.find_mean(block);
@@ -66,7 +72,8 @@ class SetCovariance {
     }
     const Runs shares(whole, threads);
     parallel_for(shares.count, threads, [&](Index share, int) {
-      most.write_centred(block, int(shares[share].first), int(shares[share].size()), centred + shares[share].first * most.dimensions, most.dimensions);
+      most.write_centred(block, int(shares[share].first), int(shares[share].size()),
+                         centred + shares[share].first * most.dimensions, most.dimensions);
     });
   }
 
@@ -75,7 +82,8 @@ class SetCovariance {
       const Index first = band * kMirrorSide, end = lesser(dimensions, first + kMirrorSide);
       for (Index j = 0; j < end; j += kPanel<T>)
         for (Index i = greater(first, j + kPanel<T>); i < end; i += kPanel<T>)
-          transpose<T>(kPanel<T>, width_at(i), out + j * dimensions + i, dimensions, out + i * dimensions + j, dimensions);
+          transpose<T>(kPanel<T>, width_at(i), out + j * dimensions + i, dimensions, out + i * dimensions + j,
+                       dimensions);
     });
   }
 };
@@ -87,7 +95,9 @@ class GradientBlock {
   static constexpr Index kColumns = 256;
 
   GradientBlock(Arena& arena, const covariance::Sets& sets)
-      : dimensions(sets.dimensions), steps(dimensions, ceil_div(dimensions, kDepthBlock)), mirrored(arena.take<T>(steps.length * kPanel<T>)),
+      : dimensions(sets.dimensions),
+        steps(dimensions, ceil_div(dimensions, kDepthBlock)),
+        mirrored(arena.take<T>(steps.length * kPanel<T>)),
         panels(arena.take<T>(steps.length * round_up(lesser(kColumns, dimensions), kPanel<T>))) {}
 
   void run(const T* centred, const T* upstream, T scale, Range rows, Range columns, T* out) const {
@@ -95,7 +105,8 @@ class GradientBlock {
       const Range k = steps[step];
       pack_both({upstream, dimensions}, k, columns);
       for (Index i = rows.first; i < rows.end; i += kSlabRows)
-        gemm_packed<T>(lesser(kSlabRows, rows.end - i), columns.size(), k.size(), {centred + i * dimensions + k.first, dimensions}, panels,
+        gemm_packed<T>(lesser(kSlabRows, rows.end - i), columns.size(), k.size(),
+                       {centred + i * dimensions + k.first, dimensions}, panels,
                        {out + i * dimensions + columns.first, dimensions, scale, step > 0});
     }
   }

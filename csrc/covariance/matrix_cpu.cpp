@@ -21,8 +21,10 @@ struct Plan {
     const bool whole_sets = sets.count >= 4 * threads || sets.count % threads == 0 || each < 1e6;
     inner_threads = whole_sets ? 1 : threads;
     for (int worker = 0; worker < threads; ++worker) {
-      if (is_backward) backward.emplace_back(arena, sets);
-      else if (worker < sets.count && (whole_sets || worker == 0)) forward.emplace_back(arena, sets, inner_threads);
+      if (is_backward)
+        backward.emplace_back(arena, sets);
+      else if (worker < sets.count && (whole_sets || worker == 0))
+        forward.emplace_back(arena, sets, inner_threads);
     }
   }
 };
@@ -42,7 +44,8 @@ void matrix_forward(const Sets& sets, const T* data, const bool* mask, T* centre
   const Plan<T> plan(arena, sets, false);
   const Index cells = sets.rows * sets.dimensions;
   parallel_for(sets.count, int(plan.forward.size()), [&](Index set, int worker) {
-    plan.forward[worker].run(data + set * cells, mask ? mask + set * sets.rows : nullptr, centred + set * cells, out + set * sets.dimensions * sets.dimensions);
+    plan.forward[worker].run(data + set * cells, mask ? mask + set * sets.rows : nullptr, centred + set * cells,
+                             out + set * sets.dimensions * sets.dimensions);
   });
 }
 
@@ -50,16 +53,21 @@ template <class T>
 void matrix_backward(const Sets& sets, const T* centred, const bool* mask, const T* upstream, T* out, char* workspace) {
   Arena arena{workspace};
   const Plan<T> plan(arena, sets, true);
-  const Index strips = ceil_div(sets.dimensions, kPanel<T>), fewest = ceil_div(sets.dimensions, GradientBlock<T>::kColumns);
+  const Index strips = ceil_div(sets.dimensions, kPanel<T>),
+              fewest = ceil_div(sets.dimensions, GradientBlock<T>::kColumns);
   // Every block packs its own columns, so a shared set is cut across its longer side.
   const bool by_rows = sets.rows > sets.dimensions;
-  const Runs across(strips, by_rows ? fewest : round_up(fewest, plan.inner_threads)), down(sets.rows, by_rows ? plan.inner_threads : 1);
+  const Runs across(strips, by_rows ? fewest : round_up(fewest, plan.inner_threads)),
+      down(sets.rows, by_rows ? plan.inner_threads : 1);
   const Index blocks = across.count * down.count, cells = sets.rows * sets.dimensions;
   parallel_for(sets.count * blocks, plan.threads, [&](Index task, int worker) {
-    const Index set = task / blocks, count = mask ? std::count(mask + set * sets.rows, mask + (set + 1) * sets.rows, true) : sets.rows;
-    const Range chosen = across[task % across.count], columns{chosen.first * kPanel<T>, lesser(sets.dimensions, chosen.end * kPanel<T>)};
-    plan.backward[worker].run(centred + set * cells, upstream + set * sets.dimensions * sets.dimensions, T(1 / std::sqrt(greater<double>(count, 1))),
-                              down[task % blocks / across.count], columns, out + set * cells);
+    const Index set = task / blocks,
+                count = mask ? std::count(mask + set * sets.rows, mask + (set + 1) * sets.rows, true) : sets.rows;
+    const Range chosen = across[task % across.count],
+                columns{chosen.first * kPanel<T>, lesser(sets.dimensions, chosen.end * kPanel<T>)};
+    plan.backward[worker].run(centred + set * cells, upstream + set * sets.dimensions * sets.dimensions,
+                              T(1 / std::sqrt(greater<double>(count, 1))), down[task % blocks / across.count], columns,
+                              out + set * cells);
   });
 }
 

@@ -68,6 +68,8 @@ LOWSHOT_DECLARE_PER_ISA(
     template <class T> void covariance_backward(const covariance::Backward<T>& problem, int threads);
     template <class T> Index matrix_workspace(const covariance::Sets& sets, bool backward);
     // `centred` gets each set's valid rows less their mean, over the root of their count, and 0 in masked rows.
-    template <class T> void matrix_forward(const covariance::Sets& sets, const T* data, const bool* mask, T* centred, T* out, char* workspace);
-    template <class T> void matrix_backward(const covariance::Sets& sets, const T* centred, const bool* mask, const T* upstream, T* out, char* workspace))
+    template <class T> void matrix_forward(const covariance::Sets& sets, const T* data, const bool* mask, T* centred,
+                                           T* out, char* workspace);
+    template <class T> void matrix_backward(const covariance::Sets& sets, const T* centred, const bool* mask,
+                                            const T* upstream, T* out, char* workspace))
 }  // namespace lowshot

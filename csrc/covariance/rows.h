@@ -37,8 +37,10 @@ struct RowSet {
     const double *centre = mean, factor = scale;
     for (int i = 0; i < count; ++i, out += stride) {
       const T* row = data + Index(first + i) * dimensions;
-      if (valid(first + i)) block.each_unsynced(0, dimensions, [&](int j) { out[j] = Out((row[j] - centre[j]) * factor); });
-      else block.each_unsynced(0, dimensions, [&](int j) { out[j] = 0; });
+      if (valid(first + i))
+        block.each_unsynced(0, dimensions, [&](int j) { out[j] = Out((row[j] - centre[j]) * factor); });
+      else
+        block.each_unsynced(0, dimensions, [&](int j) { out[j] = 0; });
     }
     block.sync();
   }

@@ -9,16 +9,16 @@ namespace lowshot::covariance {
 
 // Where a block's buffers go: shared memory while they fit, and then its share of a global workspace.
 struct TeamPlan {
-  static constexpr Index kMostWorkspace = Index(1) << 31;
+  static constexpr Index kMaxWorkspace = Index(1) << 31;
   Index shared_capacity, shared_bytes, global_bytes;
   int blocks;
 
-  TeamPlan(Shape shape, Index pairs, Index capacity, int most_blocks) : shared_capacity(capacity) {
+  TeamPlan(Shape shape, Index pairs, Index capacity, int max_blocks) : shared_capacity(capacity) {
     Arena measure{nullptr, nullptr, capacity};
     Workspace(measure, shape, 1);
     shared_bytes = measure.fast_used, global_bytes = measure.slow_used;
-    const Index affordable = greater<Index>(1, kMostWorkspace / greater<Index>(1, global_bytes));
-    blocks = int(lesser(lesser<Index>(pairs, most_blocks), affordable));
+    const Index affordable = greater<Index>(1, kMaxWorkspace / greater<Index>(1, global_bytes));
+    blocks = int(lesser(lesser<Index>(pairs, max_blocks), affordable));
   }
 
   LOWSHOT_KERNEL Workspace workspace(Shape shape, char* global, char* shared, int block) const {
@@ -28,10 +28,12 @@ struct TeamPlan {
 };
 
 template <class T, class Threads>
-LOWSHOT_KERNEL void forward_block(Threads threads, const Forward<T>& problem, const Workspace& work, int first, int blocks) {
+LOWSHOT_KERNEL void forward_block(Threads threads, const Forward<T>& problem, const Workspace& work, int first,
+                                  int blocks) {
   static_assert(TeamBlock<Threads>::kSolveLanes == 1, "TeamPlan measures for one lane");
   TeamBlock<Threads> block(threads);
-  for (Index pair = first; pair < problem.pairs; pair += blocks) PairDistance<T, TeamBlock<Threads>>(block, problem, work, pair);
+  for (Index pair = first; pair < problem.pairs; pair += blocks)
+    PairDistance<T, TeamBlock<Threads>>(block, problem, work, pair);
 }
 
 template <class T, class Threads>

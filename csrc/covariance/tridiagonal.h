@@ -20,11 +20,11 @@ struct Eigenpairs {
 };
 
 struct TridiagonalScratch {
-  static constexpr int kMostProbes = 512, kLanePadding = 48;
+  static constexpr int kMaxProbes = 512, kLanePadding = 48;
   double *low, *probes, *counts, *factors;
 
   LOWSHOT_ANYWHERE TridiagonalScratch(Arena& arena, int size, int wanted, int solve_lanes) {
-    const int probe_count = greater(2 * wanted, +kMostProbes) + kLanePadding;
+    const int probe_count = greater(2 * wanted, +kMaxProbes) + kLanePadding;
     low = arena.take<double>(2 * wanted);
     probes = arena.take<double>(probe_count);
     counts = arena.take<double>(probe_count);
@@ -65,7 +65,7 @@ LOWSHOT_KERNEL void find_shifts(Block& block, Tridiagonal t, double bound, int w
                                 double* shifts) {
   constexpr int kLanes = Block::kSturmLanes;
   const int targets = lesser(2 * wanted, t.size);
-  const int cuts = greater(1, lesser(block.size() * kLanes, +TridiagonalScratch::kMostProbes) / targets);
+  const int cuts = greater(1, lesser(block.size() * kLanes, +TridiagonalScratch::kMaxProbes) / targets);
   const int groups = ceil_div(targets * cuts, kLanes);
   double *low = scratch.low, *probes = scratch.probes, *counts = scratch.counts;
 
@@ -74,7 +74,8 @@ LOWSHOT_KERNEL void find_shifts(Block& block, Tridiagonal t, double bound, int w
   double width = 2 * bound;
   while (width > 2e-13 * bound) {
     width /= cuts + 1;
-    block.each_cell(cuts, targets, [&](int cut, int target) { probes[cut * targets + target] = low[target] + (cut + 1) * width; });
+    block.each_cell(cuts, targets,
+                    [&](int cut, int target) { probes[cut * targets + target] = low[target] + (cut + 1) * width; });
     block.tasks(groups, [&](int group) { count_below<kLanes>(t, probes + group * kLanes, counts + group * kLanes); });
     for (int cut = 0; cut < cuts; ++cut) {
       block.each_unsynced(0, targets, [&](int target) {
@@ -145,7 +146,8 @@ struct ShiftedSolver {
     for (; at >= 0; at -= stride) {
       LOWSHOT_LANES
       for (int l = 0; l < Lanes; ++l) {
-        const double value = (x[at + l] - second_upper[at + l] * second[l] - first_upper[at + l] * carried[l]) * inverse_pivot[at + l];
+        const double value =
+            (x[at + l] - second_upper[at + l] * second[l] - first_upper[at + l] * carried[l]) * inverse_pivot[at + l];
         second[l] = carried[l], carried[l] = value, x[at + l] = value;
       }
     }
@@ -169,10 +171,12 @@ LOWSHOT_KERNEL void normalise(Block& block, double* vector, int size) {
 
 // Needs wanted <= t.size and a matrix that is not zero.
 template <class Block>
-LOWSHOT_KERNEL void tridiagonal_eigenpairs(Block& block, Tridiagonal t, int wanted, TridiagonalScratch scratch, Eigenpairs out) {
+LOWSHOT_KERNEL void tridiagonal_eigenpairs(Block& block, Tridiagonal t, int wanted, TridiagonalScratch scratch,
+                                           Eigenpairs out) {
   constexpr int kLanes = Block::kSolveLanes;
   const int size = t.size, padded = round_up(size, kTile), lanes = round_up(wanted, kLanes);
-  const double bound = 1.001 * block.largest(0, size, [&](int i) { return fabs(t.diagonal[i]) + fabs(t.off[i]) + fabs(t.off[i + 1]); });
+  const double bound =
+      1.001 * block.largest(0, size, [&](int i) { return fabs(t.diagonal[i]) + fabs(t.off[i]) + fabs(t.off[i + 1]); });
   find_shifts(block, t, bound, wanted, scratch, out.values);
 
   double *shifts = scratch.probes, *x = scratch.factors;
@@ -183,7 +187,8 @@ LOWSHOT_KERNEL void tridiagonal_eigenpairs(Block& block, Tridiagonal t, int want
   block.each_cell(wanted, padded, [&](int v, int i) { out.vectors[Index(v) * out.stride + i] = 0; });
 
   for (int pass = 0; pass < 3; ++pass) {
-    if (pass > 0) block.each_cell(wanted, size, [&](int v, int i) { x[i * lanes + v] = out.vectors[Index(v) * out.stride + i]; });
+    if (pass > 0)
+      block.each_cell(wanted, size, [&](int v, int i) { x[i * lanes + v] = out.vectors[Index(v) * out.stride + i]; });
     block.tasks(lanes / kLanes, [&](int group) { solver(group).solve_in_place(); });
     block.each_cell(wanted, size, [&](int v, int i) { out.vectors[Index(v) * out.stride + i] = x[i * lanes + v]; });
     for (int v = 0; v < wanted; ++v) {
@@ -195,7 +200,8 @@ LOWSHOT_KERNEL void tridiagonal_eigenpairs(Block& block, Tridiagonal t, int want
   // The Rayleigh quotient has twice the digits of the vector, so the brackets could stay wide.
   for (int v = 0; v < wanted; ++v) {
     const double* vector = out.vectors + Index(v) * out.stride;
-    const double value = block.sum(1, size, [&](int i) { return vector[i] * (t.diagonal[i] * vector[i] + 2 * t.off[i] * vector[i - 1]); });
+    const double value = block.sum(
+        1, size, [&](int i) { return vector[i] * (t.diagonal[i] * vector[i] + 2 * t.off[i] * vector[i - 1]); });
     block.once([&] { out.values[v] = value + t.diagonal[0] * vector[0] * vector[0]; });
   }
 }

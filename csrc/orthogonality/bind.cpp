@@ -15,11 +15,12 @@ struct Job {
   T* gradient;  // or null
 
   // The scale-free form keeps a normalised copy of the weight at the start of the workspace.
-  Index copy_bytes(bool scale_free) const { return scale_free ? round_up(layer.groups * layer.group_size() * Index(sizeof(T)), 64) : 0; }
+  Index copy_bytes(bool scale_free) const {
+    return scale_free ? round_up(layer.groups * layer.group_size() * Index(sizeof(T)), 64) : 0;
+  }
 };
 
 // Returns 0. If the workspace is too small, it only returns the size that is needed.
-// lowshot_ext/_C.pyi lists the arguments.
 Index penalties(Fields in) {
   return with_real(in.flag(), [&](auto real) -> Index {
     using T = decltype(real);
@@ -36,12 +37,14 @@ Index penalties(Fields in) {
     const Index available = in.integer();
 
     Index needed = 0;
-    for (const Job<T>& job : jobs) needed = greater(needed, job.copy_bytes(scale_free) + LOWSHOT_DISPATCH(penalty_workspace<T>(job.layer, threads)));
+    for (const Job<T>& job : jobs)
+      needed = greater(needed, job.copy_bytes(scale_free) + LOWSHOT_DISPATCH(penalty_workspace<T>(job.layer, threads)));
     if (needed > available) return needed;
     const GilReleased released;
     for (const Job<T>& job : jobs) {
       char* rest = workspace + job.copy_bytes(scale_free);
-      *values++ = T(scale_free ? LOWSHOT_DISPATCH(scale_free_penalty(job.layer, job.weight, job.gradient, reinterpret_cast<T*>(workspace), rest, threads))
+      *values++ = T(scale_free ? LOWSHOT_DISPATCH(scale_free_penalty(job.layer, job.weight, job.gradient,
+                                                                     reinterpret_cast<T*>(workspace), rest, threads))
                                : LOWSHOT_DISPATCH(penalty(job.layer, job.weight, job.gradient, rest, threads)));
     }
     return 0;
@@ -50,6 +53,10 @@ Index penalties(Fields in) {
 
 }  // namespace
 
-void bind_orthogonality(pybind11::module_& module) { def_with_fields<penalties>(module, "penalties"); }
+void bind_orthogonality(pybind11::module_& module) {
+  def_with_fields<penalties>(module, "penalties",
+                             {"is_double", "shapes", "weights", "gradients", "values", "scale_free", "threads",
+                              "workspace", "workspace_bytes"});
+}
 
 }  // namespace lowshot

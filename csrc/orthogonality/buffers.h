@@ -17,12 +17,18 @@ struct Strips {
 
   // A strip ends with room to read its last row as whole vectors.
   Strips(Arena& arena, Index points, Index strips, Index rows, Index strip_width)
-      : width(strip_width), strip_stride(padded_stride<T>(rows * width + kWidth<T>)), point_stride(padded_stride<T>(strips * strip_stride)),
+      : width(strip_width),
+        strip_stride(padded_stride<T>(rows * width + kWidth<T>)),
+        point_stride(padded_stride<T>(strips * strip_stride)),
         data(arena.take<T>(points * point_stride)) {}
 
-  T* at(Index point, Index strip, Index row) const { return data + point * point_stride + strip * strip_stride + row * width; }
+  T* at(Index point, Index strip, Index row) const {
+    return data + point * point_stride + strip * strip_stride + row * width;
+  }
   Cells<T> cells(Index strip, Index row) const { return {at(0, strip, row), point_stride}; }
-  Span<T> span(Index point, Index strip, Range rows) const { return {at(point, strip, rows.first), rows.size() * width}; }
+  Span<T> span(Index point, Index strip, Range rows) const {
+    return {at(point, strip, rows.first), rows.size() * width};
+  }
 };
 
 template <class T>
@@ -35,22 +41,30 @@ class ProductBuffers {
   };
 
   const Index points, side, depth, width, strips, batch_rows, slab_stride;
-  const Runs blocks;  // of strips: two blocks make a tile of the products
-  const Runs slabs;   // of the values' rows: one task of the backward products
+  const Runs blocks;          // of strips: two blocks make a tile of the products
+  const Runs slabs;           // of the values' rows: one task of the backward products
   const Strips<T> values;     // [depth, side]
   const Strips<T> residuals;  // [side, side]: half the derivative by each product
   double* const square_totals;
   std::vector<Scratch> scratch;
 
   ProductBuffers(Arena& arena, const Layer& layer, int threads)
-      : points(volume(points_for(layer.taps()))), side(layer.side()), depth(layer.depth()), width(strip_width()),
-        strips(ceil_div(side, width)), batch_rows(points > 1 ? kBatchEntries / width : kPlainRows),
-        slab_stride(padded_stride<T>(strips * width)), blocks(strips, block_count(threads)), slabs(depth, slab_count(threads)),
-        values(arena, points, strips, depth, width), residuals(arena, points, strips, side, width),
+      : points(volume(points_for(layer.taps()))),
+        side(layer.side()),
+        depth(layer.depth()),
+        width(strip_width()),
+        strips(ceil_div(side, width)),
+        batch_rows(points > 1 ? kBatchEntries / width : kPlainRows),
+        slab_stride(padded_stride<T>(strips * width)),
+        blocks(strips, block_count(threads)),
+        slabs(depth, slab_count(threads)),
+        values(arena, points, strips, depth, width),
+        residuals(arena, points, strips, side, width),
         square_totals(arena.take<double>(strips * strips)) {
     for (int worker = 0; worker < threads; ++worker)
       scratch.push_back({{arena, points, blocks.length, blocks.length * width, width},
-                         arena.take<T>(2 * points * batch_rows * width), arena.take<T>(slabs.length * slab_stride)});
+                         arena.take<T>(2 * points * batch_rows * width),
+                         arena.take<T>(slabs.length * slab_stride)});
   }
 
   Index columns_in(Index strip) const { return lesser(width, side - strip * width); }

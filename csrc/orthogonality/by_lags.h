@@ -12,14 +12,20 @@ template <class T>
 class ByLags {
  public:
   ByLags(Arena& arena, const orthogonality::Layer& shape)
-      : layer(shape), taps(volume(layer.taps())), lags(volume(lags_for(layer.taps()))), cells(layer.side() * layer.depth() * taps),
-        filters(arena.take<Vec<T>>(cells)), gradients(arena.take<Vec<T>>(cells)), residual(arena.take<Vec<T>>(lags)),
+      : layer(shape),
+        taps(volume(layer.taps())),
+        lags(volume(lags_for(layer.taps()))),
+        cells(layer.side() * layer.depth() * taps),
+        filters(arena.take<Vec<T>>(cells)),
+        gradients(arena.take<Vec<T>>(cells)),
+        residual(arena.take<Vec<T>>(lags)),
         positions(arena.take<Index>(taps)) {}
 
   // For `count` groups, at most a vector's worth.
   double run(const T* weight, T* gradient, int count) const {
     const Sizes kernel = layer.taps(), grid = lags_for(kernel);
-    for (Index t = 0; t < taps; ++t) positions[t] = (t / kernel[2] / kernel[1] * grid[1] + t / kernel[2] % kernel[1]) * grid[2] + t % kernel[2];
+    for (Index t = 0; t < taps; ++t)
+      positions[t] = (t / kernel[2] / kernel[1] * grid[1] + t / kernel[2] % kernel[1]) * grid[2] + t % kernel[2];
     const std::vector<orthogonality::Layer::Place> places = layer.places();
     std::fill_n(filters, cells, Vec<T>{});
     std::fill_n(gradients, cells, Vec<T>{});
@@ -37,7 +43,8 @@ class ByLags {
         if (gradient) correlate_backward(filters + b * row_size, gradients + a * row_size);
       }
     }
-    if (gradient) for_entries(places, count, [&](Index cell, int lane, Index at) { gradient[at] = 4 * gradients[cell][lane]; });
+    if (gradient)
+      for_entries(places, count, [&](Index cell, int lane, Index at) { gradient[at] = 4 * gradients[cell][lane]; });
     return total;
   }
 
@@ -45,8 +52,8 @@ class ByLags {
   static constexpr auto volume = orthogonality::volume;
   const orthogonality::Layer& layer;
   const Index taps, lags, cells;
-  Vec<T> *filters, *gradients, *residual;  // the first two are [side, depth, taps]
-  Index* positions;                        // of each tap on the grid of lags
+  Vec<T>*filters, *gradients, *residual;  // the first two are [side, depth, taps]
+  Index* positions;                       // of each tap on the grid of lags
 
   template <class Body>
   void for_entries(const std::vector<orthogonality::Layer::Place>& places, int count, Body body) const {

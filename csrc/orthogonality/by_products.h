@@ -27,8 +27,9 @@ class ByProducts {
     });
     const double value = sum_tiles(gradient != nullptr);
     if (!gradient) return value;
-    parallel_for(work.slabs.count * work.points, threads,
-                 [&](Index task, int worker) { multiply_backward(task % work.points, work.slabs[task / work.points], worker); });
+    parallel_for(work.slabs.count * work.points, threads, [&](Index task, int worker) {
+      multiply_backward(task % work.points, work.slabs[task / work.points], worker);
+    });
     for_patches([&](const Patch& patch, Cells<T> values, Batch<T> batch) {
       batch.cells = values;
       transforms.evaluate_backward(batch);
@@ -49,7 +50,8 @@ class ByProducts {
     parallel_for(ceil_div(work.depth, work.batch_rows), threads, [&](Index task, int worker) {
       const Index row = task * work.batch_rows, rows = lesser(work.batch_rows, work.depth - row);
       for (Index strip = 0; strip < work.strips; ++strip)
-        body(Patch{row, rows, strip * work.width, work.columns_in(strip), work.width}, work.values.cells(strip, row), work.batch_for(worker, rows));
+        body(Patch{row, rows, strip * work.width, work.columns_in(strip), work.width}, work.values.cells(strip, row),
+             work.batch_for(worker, rows));
     });
   }
 
@@ -60,8 +62,9 @@ class ByProducts {
       for (Index b = a + 1; b < work.blocks.count; ++b) tiles.emplace_back(work.blocks[a], work.blocks[b]);
     for (Index a = 0; a < work.blocks.count; ++a) tiles.emplace_back(work.blocks[a], work.blocks[a]);
     std::fill_n(work.square_totals, work.strips * work.strips, 0.0);
-    parallel_for(tiles.size(), threads,
-                 [&](Index task, int worker) { Tile<T>(work, transforms, tiles[task].first, tiles[task].second, worker, backward).run(); });
+    parallel_for(tiles.size(), threads, [&](Index task, int worker) {
+      Tile<T>(work, transforms, tiles[task].first, tiles[task].second, worker, backward).run();
+    });
     return std::accumulate(work.square_totals, work.square_totals + work.strips * work.strips, 0.0);
   }
 
@@ -69,17 +72,22 @@ class ByProducts {
   void multiply_backward(Index p, Range rows, int worker) const {
     T* slab = work.scratch[worker].slab;
     const Index width = work.width;
-    for (Index j = 0; j < work.strips; ++j) copy_rows(rows.size(), width, work.values.at(p, j, rows.first), width, slab + j * width, work.slab_stride);
+    for (Index j = 0; j < work.strips; ++j)
+      copy_rows(rows.size(), width, work.values.at(p, j, rows.first), width, slab + j * width, work.slab_stride);
     const Runs steps(work.side, ceil_div(work.side, kDepthBlock));
     for (Index step = 0; step < steps.count; ++step) {
       for (Index j = 0; j < work.strips; ++j) {
         Upcoming<T> ahead;
-        if (j + 1 < work.strips) ahead.read = work.residuals.span(p, j + 1, steps[step]);
-        else if (step + 1 < steps.count) ahead.read = work.residuals.span(p, 0, steps[step + 1]);
-        else if (p + 1 < work.points) ahead.read = work.residuals.span(p + 1, 0, steps[0]);
+        if (j + 1 < work.strips)
+          ahead.read = work.residuals.span(p, j + 1, steps[step]);
+        else if (step + 1 < steps.count)
+          ahead.read = work.residuals.span(p, 0, steps[step + 1]);
+        else if (p + 1 < work.points)
+          ahead.read = work.residuals.span(p + 1, 0, steps[0]);
         if (step + 1 == steps.count && p + 1 < work.points) ahead.written = work.values.span(p + 1, j, rows);
         gemm_panel<T>(rows.size(), work.lanes_in(j), steps[step].size(), {slab + steps[step].first, work.slab_stride},
-                      {work.residuals.at(p, j, steps[step].first), width}, {work.values.at(p, j, rows.first), width, 4, step > 0}, ahead);
+                      {work.residuals.at(p, j, steps[step].first), width},
+                      {work.values.at(p, j, rows.first), width, 4, step > 0}, ahead);
       }
     }
   }

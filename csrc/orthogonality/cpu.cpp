@@ -17,7 +17,8 @@ struct Plan {
     const Sizes kernel = layer.taps();
     const double side = layer.side(), depth = layer.depth(), taps = volume(kernel), points = volume(points_for(kernel));
     const double lane_sets = ceil_div(layer.groups, kWidth<T>), row_vectors = ceil_div(layer.side(), kWidth<T>);
-    const double lag_cycles = lane_sets * 2.5 * side * side * depth * taps * taps + 3.0 * layer.groups * layer.group_size();
+    const double lag_cycles =
+        lane_sets * 2.5 * side * side * depth * taps * taps + 3.0 * layer.groups * layer.group_size();
     const double transforms = (kernel[0] + kernel[1] + kernel[2]) * (2 * side * row_vectors + side * depth / kWidth<T>);
     const double product_cycles = layer.groups * (1000 + points * (200 + transforms + side * row_vectors * depth));
     threads = threads_for(2 * lesser(lag_cycles, product_cycles), threads);
@@ -31,8 +32,10 @@ struct Plan {
     group_threads = whole_groups ? threads : 1;
     const int team = whole_groups ? 1 : threads;
     for (int worker = 0; worker < group_threads; ++worker) {
-      if (Wide3x3<T>::suits(layer, team)) wide_3x3.emplace_back(arena, layer, team);
-      else by_products.emplace_back(arena, layer, team);
+      if (Wide3x3<T>::suits(layer, team))
+        wide_3x3.emplace_back(arena, layer, team);
+      else
+        by_products.emplace_back(arena, layer, team);
     }
   }
 };
@@ -57,9 +60,12 @@ double penalty(const Layer& layer, const T* weight, T* gradient, char* workspace
   parallel_for(values.size(), plan.group_threads, [&](Index task, int worker) {
     const Index at = task * step * layer.group_size();
     T* out = gradient ? gradient + at : nullptr;
-    if (by_lags) values[task] = plan.by_lags[worker].run(weight + at, out, int(lesser(step, layer.groups - task * step)));
-    else if (!plan.by_products.empty()) values[task] = ByProducts<T>(layer, transforms, plan.by_products[worker]).run(weight + at, out);
-    else if constexpr (kHasWide3x3) values[task] = plan.wide_3x3[worker].run(weight + at, out);
+    if (by_lags)
+      values[task] = plan.by_lags[worker].run(weight + at, out, int(lesser(step, layer.groups - task * step)));
+    else if (!plan.by_products.empty())
+      values[task] = ByProducts<T>(layer, transforms, plan.by_products[worker]).run(weight + at, out);
+    else if constexpr (kHasWide3x3)
+      values[task] = plan.wide_3x3[worker].run(weight + at, out);
   });
   return std::accumulate(values.begin(), values.end(), 0.0);
 }

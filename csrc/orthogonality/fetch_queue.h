@@ -30,8 +30,10 @@ class FetchQueue {
       current.next += kLinesPerTurn * kLineBytes;
       LOWSHOT_UNROLL
       for (int line = 0; line < kLinesPerTurn; ++line) {
-        if (purpose == Purpose::writing) prefetch_for_writing(lines + line * kLineBytes);
-        else __builtin_prefetch(lines + line * kLineBytes, 0, 2);
+        if (purpose == Purpose::writing)
+          prefetch_for_writing(lines + line * kLineBytes);
+        else
+          __builtin_prefetch(lines + line * kLineBytes, 0, 2);
       }
     }
   }

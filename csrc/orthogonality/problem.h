@@ -20,7 +20,9 @@ struct Layer {
   Index groups, filters, channels;
   Sizes kernel, phases;
 
-  Sizes taps() const { return {ceil_div(kernel[0], phases[0]), ceil_div(kernel[1], phases[1]), ceil_div(kernel[2], phases[2])}; }
+  Sizes taps() const {
+    return {ceil_div(kernel[0], phases[0]), ceil_div(kernel[1], phases[1]), ceil_div(kernel[2], phases[2])};
+  }
   Index columns() const { return channels * volume(phases); }
   Index group_size() const { return filters * channels * volume(kernel); }
 
@@ -50,8 +52,8 @@ struct Layer {
 }  // namespace lowshot::orthogonality
 
 namespace lowshot {
-LOWSHOT_DECLARE_PER_ISA(
-    template <class T> Index penalty_workspace(const orthogonality::Layer& layer, int threads);
-    // Returns the squared penalty. `gradient` may be null.
-    template <class T> double penalty(const orthogonality::Layer& layer, const T* weight, T* gradient, char* workspace, int threads))
+LOWSHOT_DECLARE_PER_ISA(template <class T> Index penalty_workspace(const orthogonality::Layer& layer, int threads);
+                        // Returns the squared penalty. `gradient` may be null.
+                        template <class T> double penalty(const orthogonality::Layer& layer, const T* weight,
+                                                          T* gradient, char* workspace, int threads))
 }  // namespace lowshot

@@ -13,7 +13,8 @@ constexpr Index kRun = 1 << 14;  // weights in one task
 // Calls body(task, first, end) over [0, size).
 template <class Body>
 void for_runs(Index size, int threads, Body body) {
-  parallel_for(ceil_div(size, kRun), threads_for(double(size), threads), [&](Index task, int) { body(task, task * kRun, lesser(size, (task + 1) * kRun)); });
+  parallel_for(ceil_div(size, kRun), threads_for(double(size), threads),
+               [&](Index task, int) { body(task, task * kRun, lesser(size, (task + 1) * kRun)); });
 }
 
 template <class T>
@@ -31,7 +32,8 @@ double sum_of_squares(const T* values, Index size, int threads) {
 }  // namespace
 
 template <class T>
-double scale_free_penalty(const orthogonality::Layer& layer, const T* weight, T* gradient, T* normalised, char* workspace, int threads) {
+double scale_free_penalty(const orthogonality::Layer& layer, const T* weight, T* gradient, T* normalised,
+                          char* workspace, int threads) {
   const Index size = layer.groups * layer.group_size();
   const double singular_values = double(layer.groups * layer.side()), squares = sum_of_squares(weight, size, threads);
   const T scale = squares == 0 ? 0 : T(std::sqrt(singular_values / squares));

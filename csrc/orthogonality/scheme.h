@@ -76,13 +76,16 @@ Scheme toom_cook_scheme() {
   Scheme scheme;
   for (Index p = 0; p < 2 * Taps - 1; ++p) {
     scheme.evaluate.insert(scheme.evaluate.end(), std::begin(Tables::evaluate[p]), std::end(Tables::evaluate[p]));
-    scheme.interpolate.insert(scheme.interpolate.end(), std::begin(Tables::interpolate[p]), std::end(Tables::interpolate[p]));
+    scheme.interpolate.insert(scheme.interpolate.end(), std::begin(Tables::interpolate[p]),
+                              std::end(Tables::interpolate[p]));
     scheme.partner.push_back(2 * Taps - 2 - p);
     scheme.identity.push_back(Tables::identity[p]);
   }
   return scheme;
 }
 
-inline Scheme scheme_for(Index taps) { return taps == 2 ? toom_cook_scheme<2>() : taps == 3 ? toom_cook_scheme<3>() : fourier_scheme(taps); }
+inline Scheme scheme_for(Index taps) {
+  return taps == 2 ? toom_cook_scheme<2>() : taps == 3 ? toom_cook_scheme<3>() : fourier_scheme(taps);
+}
 
 }  // namespace lowshot::orthogonality

@@ -77,8 +77,10 @@ __attribute__((noinline)) void multiply_strips(const StripProduct<T>& product, F
     const Index remaining = product.rows - row;
     height = remaining <= kTileRows ? remaining : lesser(kTileRows, ceil_div(remaining, 2));
     with_constant<kTileRows>(int(height), [&](auto rows) __attribute__((always_inline)) {
-      if (product.columns > kWidth<T>) multiply_strip_rows<T, Left, rows, 2>(product, row, upcoming);
-      else multiply_strip_rows<T, Left, rows, 1>(product, row, upcoming);
+      if (product.columns > kWidth<T>)
+        multiply_strip_rows<T, Left, rows, 2>(product, row, upcoming);
+      else
+        multiply_strip_rows<T, Left, rows, 1>(product, row, upcoming);
     });
   }
 }

@@ -13,15 +13,23 @@ namespace lowshot::LOWSHOT_ISA {
 template <class T>
 class Tile {
  public:
-  Tile(const ProductBuffers<T>& buffers, const Transforms<T>& schemes, Range row_strips, Range column_strips, int thread, bool with_backward)
-      : work(buffers), transforms(schemes), products(work.scratch[thread].tile), down(row_strips), across(column_strips),
-        width(work.width), worker(thread), backward(with_backward) {}
+  Tile(const ProductBuffers<T>& buffers, const Transforms<T>& schemes, Range row_strips, Range column_strips,
+       int thread, bool with_backward)
+      : work(buffers),
+        transforms(schemes),
+        products(work.scratch[thread].tile),
+        down(row_strips),
+        across(column_strips),
+        width(work.width),
+        worker(thread),
+        backward(with_backward) {}
 
   // Fills in the tile's part of `square_totals`, and for a backward pass its part of `residuals`.
   void run() const {
     multiply();
     for (Index j = across.first; j < across.end; ++j)
-      for (Index i = down.first; i < upper_end(j); ++i) work.square_totals[i * work.strips + j] = (i == j ? 1 : 2) * finish_square(i, j);
+      for (Index i = down.first; i < upper_end(j); ++i)
+        work.square_totals[i * work.strips + j] = (i == j ? 1 : 2) * finish_square(i, j);
   }
 
  private:
@@ -33,7 +41,9 @@ class Tile {
   const int worker;
   const bool backward;
 
-  T* square(Index point, Index i, Index j) const { return products.at(point, j - across.first, (i - down.first) * width); }
+  T* square(Index point, Index i, Index j) const {
+    return products.at(point, j - across.first, (i - down.first) * width);
+  }
   Index upper_end(Index j) const { return lesser(down.end, j + 1); }
 
   // On the diagonal, one point of a pair is multiplied whole, and that gives the other's squares.
@@ -42,11 +52,13 @@ class Tile {
   void multiply() const {
     const Runs steps(work.depth, ceil_div(work.depth, kDepthBlock));
     for (Index p = 0, next = 0; p < work.points; ++p) {
-      if (work.columns_in(across.end - 1) < width) std::fill_n(square(p, down.first, across.end - 1), down.size() * width * width, T(0));
+      if (work.columns_in(across.end - 1) < width)
+        std::fill_n(square(p, down.first, across.end - 1), down.size() * width * width, T(0));
       if (is_mirrored(p)) {
         for (Index j = across.first; j < across.end; ++j)
           for (Index i = down.first; i <= j; ++i)
-            transpose(work.columns_in(j), work.columns_in(i), square(transforms.partner[p], j, i), width, square(p, i, j), width);
+            transpose(work.columns_in(j), work.columns_in(i), square(transforms.partner[p], j, i), width,
+                      square(p, i, j), width);
         continue;
       }
       do ++next;
@@ -72,11 +84,14 @@ class Tile {
         const Index strip = is_down ? down.first + turn : across.first + turn - down.size();
         const Range other = is_down ? across : down;
         Upcoming<T> ahead;
-        if (next < work.points) ahead.read = piece_of(work.values.span(is_down ? next : transforms.partner[next], strip, next_rows));
+        if (next < work.points)
+          ahead.read = piece_of(work.values.span(is_down ? next : transforms.partner[next], strip, next_rows));
         if (backward && rows.end == work.depth)
-          ahead.written = piece_of(work.residuals.span(is_down ? partner : p, strip, {other.first * width, lesser(work.side, other.end * width)}));
+          ahead.written = piece_of(work.residuals.span(is_down ? partner : p, strip,
+                                                       {other.first * width, lesser(work.side, other.end * width)}));
         gemm_panel<T>(work.columns_in(i), work.lanes_in(j), rows.size(), {work.values.at(p, i, rows.first), 1, width},
-                      {work.values.at(partner, j, rows.first), width}, {square(p, i, j), width, 1, rows.first > 0}, ahead);
+                      {work.values.at(partner, j, rows.first), width}, {square(p, i, j), width, 1, rows.first > 0},
+                      ahead);
         if (++turn == strips) turn = 0, ++piece;
       }
     }
@@ -94,12 +109,14 @@ class Tile {
       transforms.interpolate(batch);
       for (Index lag = 0; lag < transforms.lag_count(); ++lag) {
         const T* residual = batch.at(lag);
-        total += row_sum<T>(batch.entries, [&](Index e, int count) { return load(residual + e, count) * load(residual + e, count); });
+        total += row_sum<T>(batch.entries,
+                            [&](Index e, int count) { return load(residual + e, count) * load(residual + e, count); });
       }
       if (backward) transforms.interpolate_backward(batch, work.residuals.cells(j, i * width + row));
     }
     for (Index p = 0; p < work.points && backward && i != j; ++p)
-      transpose(rows, work.columns_in(j), work.residuals.at(p, j, i * width), width, work.residuals.at(transforms.partner[p], i, j * width), width);
+      transpose(rows, work.columns_in(j), work.residuals.at(p, j, i * width), width,
+                work.residuals.at(transforms.partner[p], i, j * width), width);
     return total;
   }
 };

@@ -43,7 +43,8 @@ template <int Taps, Step step>
 struct ToomCookStep {
   using Tables = orthogonality::ToomCook<Taps>;
   static constexpr int kPoints = 2 * Taps - 1;
-  static constexpr int kInputs = step == Step::evaluate ? Taps : kPoints, kOutputs = step == Step::evaluate_backward ? Taps : kPoints;
+  static constexpr int kInputs = step == Step::evaluate ? Taps : kPoints,
+                       kOutputs = step == Step::evaluate_backward ? Taps : kPoints;
 
   static constexpr double factor(int output, int input) {
     if (step == Step::evaluate) return Tables::evaluate[output][input];
@@ -114,7 +115,8 @@ class Transforms {
       evaluation[axis].assign(scheme.evaluate.begin(), scheme.evaluate.end());
       interpolation[axis].assign(scheme.interpolate.begin(), scheme.interpolate.end());
       for (const Index p : scheme.partner)
-        partner_evaluation[axis].insert(partner_evaluation[axis].end(), &scheme.evaluate[p * taps[axis]], &scheme.evaluate[p * taps[axis]] + taps[axis]);
+        partner_evaluation[axis].insert(partner_evaluation[axis].end(), &scheme.evaluate[p * taps[axis]],
+                                        &scheme.evaluate[p * taps[axis]] + taps[axis]);
       std::vector<Index> partners;
       std::vector<T> identities;
       for (std::size_t outer = 0; outer < partner.size(); ++outer) {
@@ -129,14 +131,18 @@ class Transforms {
 
   Index lag_count() const { return orthogonality::volume(lags); }
 
-  void evaluate(Batch<T>& batch, Cells<T> destination) const { apply<Step::evaluate>(batch, evaluation, taps, points, &destination); }
+  void evaluate(Batch<T>& batch, Cells<T> destination) const {
+    apply<Step::evaluate>(batch, evaluation, taps, points, &destination);
+  }
   void interpolate(Batch<T>& batch) const { apply<Step::interpolate>(batch, interpolation, points, lags); }
   void interpolate_backward(Batch<T>& batch, Cells<T> destination) const {
     if (lag_count() == 1) copy_rows(1, batch.entries, batch.at(0), 0, destination.data, 0);
     apply<Step::interpolate_backward>(batch, interpolation, lags, points, &destination);
   }
   // Each point's gradient is read from its partner's cell.
-  void evaluate_backward(Batch<T>& batch) const { apply<Step::evaluate_backward>(batch, partner_evaluation, points, taps); }
+  void evaluate_backward(Batch<T>& batch) const {
+    apply<Step::evaluate_backward>(batch, partner_evaluation, points, taps);
+  }
 
  private:
   using Matrices = std::array<std::vector<T>, kAxes>;
@@ -144,22 +150,29 @@ class Transforms {
   Matrices evaluation, partner_evaluation, interpolation;
 
   template <Step step>
-  void apply(Batch<T>& batch, const Matrices& matrices, const Sizes& from, const Sizes& to, const Cells<T>* destination = nullptr) const {
+  void apply(Batch<T>& batch, const Matrices& matrices, const Sizes& from, const Sizes& to,
+             const Cells<T>* destination = nullptr) const {
     constexpr bool kTransposed = step == Step::interpolate_backward || step == Step::evaluate_backward;
     Index outer = 1, inner = orthogonality::volume(from);
     for (int axis = 0; axis < kAxes; outer *= to[axis++]) {
       if (taps[axis] == 1) continue;
       inner /= from[axis];
-      const View<T> matrix = kTransposed ? View<T>{matrices[axis].data(), 1, to[axis]} : View<T>{matrices[axis].data(), from[axis]};
+      const View<T> matrix =
+          kTransposed ? View<T>{matrices[axis].data(), 1, to[axis]} : View<T>{matrices[axis].data(), from[axis]};
       const Cells<T> in = batch.cells, out = destination && inner == 1 ? *destination : batch.spare;
       // Cells that lie end to end are mixed as one long row.
-      const Index run = in.stride == batch.entries && out.stride == batch.entries ? inner : 1, entries = run * batch.entries;
+      const Index run = in.stride == batch.entries && out.stride == batch.entries ? inner : 1,
+                  entries = run * batch.entries;
       for (Index o = 0; o < outer; ++o) {
         for (Index i = 0; i < inner; i += run) {
-          const Cells<T> source{in.at(o * from[axis] * inner + i), inner * in.stride}, target{out.at(o * to[axis] * inner + i), inner * out.stride};
-          if (taps[axis] == 2) ToomCookStep<2, step>::mix(source, target, entries);
-          else if (taps[axis] == 3) ToomCookStep<3, step>::mix(source, target, entries);
-          else gemm<T>(to[axis], entries, from[axis], matrix, {source.data, source.stride}, {target.data, target.stride});
+          const Cells<T> source{in.at(o * from[axis] * inner + i), inner * in.stride},
+              target{out.at(o * to[axis] * inner + i), inner * out.stride};
+          if (taps[axis] == 2)
+            ToomCookStep<2, step>::mix(source, target, entries);
+          else if (taps[axis] == 3)
+            ToomCookStep<3, step>::mix(source, target, entries);
+          else
+            gemm<T>(to[axis], entries, from[axis], matrix, {source.data, source.stride}, {target.data, target.stride});
         }
       }
       batch.cells = out;

@@ -25,10 +25,12 @@ class Wide3x3 {
     const bool is_3x3 = layer.kernel == Sizes{1, 3, 3} && volume(layer.phases) == 1;
     const Index rows_per_thread = layer.depth() / threads;
     const Index bytes_per_thread = kGridPoints * rows_per_thread * layer.side() * Index(sizeof(T));
-    return kHasWide3x3 && is_3x3 && layer.side() >= kMinSide && rows_per_thread >= kMinSlabRows && bytes_per_thread > kL2Bytes;
+    return kHasWide3x3 && is_3x3 && layer.side() >= kMinSide && rows_per_thread >= kMinSlabRows &&
+           bytes_per_thread > kL2Bytes;
   }
 
-  Wide3x3(Arena& arena, const Layer& layer, int thread_count) : work(arena, layer, thread_count), mover(layer), threads(thread_count) {}
+  Wide3x3(Arena& arena, const Layer& layer, int thread_count)
+      : work(arena, layer, thread_count), mover(layer), threads(thread_count) {}
 
   double run(const T* weight, T* gradient) const {
     const WideProducts<T> products(work);
@@ -39,7 +41,8 @@ class Wide3x3 {
 
     const std::vector<Square> squares = list_squares();
     std::vector<double> sums(squares.size());
-    parallel_for(squares.size(), threads, [&](Index task, int) { sums[task] = products.to_residuals(squares[task], after(squares, task)); });
+    parallel_for(squares.size(), threads,
+                 [&](Index task, int) { sums[task] = products.to_residuals(squares[task], after(squares, task)); });
 
     if (gradient) {
       parallel_for(work.slabs.count, threads, [&](Index slab, int) {

@@ -19,7 +19,8 @@ inline Index partner_of(Index point) { return kGridPoints - 1 - point; }
 template <class T>
 class WideBuffers {
  public:
-  static constexpr Index kStrip = kStripWidth<T>, kSquareSize = kStrip * kStrip, kSquareStride = padded_stride<T>(kSquareSize);
+  static constexpr Index kStrip = kStripWidth<T>, kSquareSize = kStrip * kStrip,
+                         kSquareStride = padded_stride<T>(kSquareSize);
 
   const Index side, strips;
   const Runs slabs;

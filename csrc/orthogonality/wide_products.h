@@ -25,13 +25,17 @@ class WideProducts {
   void multiply(const WideTile& tile, const WideTile& next_tile) const {
     for (Index slab = 0; slab < work.slabs.count; ++slab) {
       FetchQueue upcoming;
-      if (slab + 1 < work.slabs.count) queue_values(tile, slab + 1, upcoming);
-      else queue_values(next_tile, 0, upcoming);
+      if (slab + 1 < work.slabs.count)
+        queue_values(tile, slab + 1, upcoming);
+      else
+        queue_values(next_tile, 0, upcoming);
       for (Index j = tile.across.first; j < tile.across.end; ++j) {
         for (Index i = tile.down.first; i < tile.down.end; ++i) {
           // A square below the diagonal is stored as its transpose, which is a square of the partner.
-          if (i <= j) multiply_square(slab, tile.point, {i, j}, upcoming);
-          else if (tile.point != kCentrePoint) multiply_square(slab, partner_of(tile.point), {j, i}, upcoming);
+          if (i <= j)
+            multiply_square(slab, tile.point, {i, j}, upcoming);
+          else if (tile.point != kCentrePoint)
+            multiply_square(slab, partner_of(tile.point), {j, i}, upcoming);
         }
       }
     }
@@ -60,7 +64,8 @@ class WideProducts {
   void multiply_backward(Index slab) const {
     const Runs steps(work.strips, ceil_div(work.strips, kPanelSquares));
     for (Index p = 0; p < kGridPoints; ++p) {
-      for (Index step = 0; step + 1 < steps.count; ++step) multiply_backward_step(slab, p, steps[step], p, steps[step + 1]);
+      for (Index step = 0; step + 1 < steps.count; ++step)
+        multiply_backward_step(slab, p, steps[step], p, steps[step + 1]);
       multiply_backward_step(slab, p, steps[steps.count - 1], lesser<Index>(p + 1, kGridPoints - 1), steps[0]);
     }
   }
@@ -127,8 +132,10 @@ class WideProducts {
   // Lays the squares (i, j) for every i in `down` end to end, as one strip.
   void pack_residuals(Index point, Range down, Index j, T* panel) const {
     for (Index i = down.first; i < down.end; ++i, panel += kSquareSize) {
-      if (i <= j) copy_rows(1, kSquareSize, stored_square(point, i, j), 0, panel, 0);
-      else transpose(kStrip, kStrip, stored_square(point, i, j), kStrip, panel, kStrip);
+      if (i <= j)
+        copy_rows(1, kSquareSize, stored_square(point, i, j), 0, panel, 0);
+      else
+        transpose(kStrip, kStrip, stored_square(point, i, j), kStrip, panel, kStrip);
     }
   }
 
@@ -148,8 +155,10 @@ class WideProducts {
     product.accumulate = step.first > 0;
     for (Index j = 0; j < work.strips; ++j) {
       FetchQueue upcoming;
-      if (j + 1 < work.strips) queue_residuals(point, step, j + 1, upcoming);
-      else queue_residuals(next_point, next_step, 0, upcoming);
+      if (j + 1 < work.strips)
+        queue_residuals(point, step, j + 1, upcoming);
+      else
+        queue_residuals(next_point, next_step, 0, upcoming);
       if (j < next_step.size()) upcoming.push(work.values(slab, next_point, next_step.first + j), work.strip_stride);
 
       pack_residuals(point, step, j, panel);

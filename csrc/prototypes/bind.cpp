@@ -36,7 +36,6 @@ Index run_typed(Problem<T> problem, char* workspace) {
   return kDone;
 }
 
-// lowshot_ext/_C.pyi lists the arguments of these two.
 Index run(Fields in) {
   return with_real(in.flag(), [&](auto real) {
     auto problem = read_problem<decltype(real)>(in.items());
@@ -60,8 +59,8 @@ Index means(Fields in) {
 }  // namespace
 
 void bind_prototypes(pybind11::module_& module) {
-  def_with_fields<run>(module, "prototypes_run");
-  def_with_fields<means>(module, "class_means");
+  def_with_fields<run>(module, "prototypes_run", {"is_double", "problem", "workspace", "threads"});
+  def_with_fields<means>(module, "class_means", {"is_double", "problem", "backward", "threads"});
 }
 
 }  // namespace lowshot

@@ -1,4 +1,5 @@
-// How the prototype ops' arguments arrive from Python, for both devices. lowshot_ext/prototypes/problem.py makes them.
+// How the prototype ops' arguments arrive from Python, for both devices.
+// lowshot_ext/ops/prototypes/native_backend/problem.py makes them.
 #pragma once
 
 #include "common/fields.h"

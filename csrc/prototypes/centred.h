@@ -26,16 +26,18 @@ struct CentredPrototypes {
   // Lays the prototypes out for the products that will be needed.
   void prepare(const T* prototypes, bool for_distances, int threads) const {
     find_centre(prototypes);
-    parallel_for(ceil_div(classes, kPanel<T>), threads_for(16.0 * classes * dimensions, threads), [&](Index panel, int) {
-      const Index first = panel * kPanel<T>, end = lesser(classes, first + kPanel<T>);
-      for (Index c = first; c < end && for_distances; c += kWidth<T>)
-        transpose_centred(prototypes + c * dimensions, int(lesser<Index>(kWidth<T>, end - c)), by_class_panel + first * dimensions + c - first, norms + c);
-      for (Index c = first; c < end && by_dimension_panel; ++c) {
-        norms[c] = subtract_centre(prototypes + c * dimensions, [&](Index j, Vec<T> moved) {
-          store(by_dimension_panel + (j / kPanel<T> * classes + c) * kPanel<T> + j % kPanel<T>, moved);
-        });
-      }
-    });
+    parallel_for(ceil_div(classes, kPanel<T>), threads_for(16.0 * classes * dimensions, threads),
+                 [&](Index panel, int) {
+                   const Index first = panel * kPanel<T>, end = lesser(classes, first + kPanel<T>);
+                   for (Index c = first; c < end && for_distances; c += kWidth<T>)
+                     transpose_centred(prototypes + c * dimensions, int(lesser<Index>(kWidth<T>, end - c)),
+                                       by_class_panel + first * dimensions + c - first, norms + c);
+                   for (Index c = first; c < end && by_dimension_panel; ++c) {
+                     norms[c] = subtract_centre(prototypes + c * dimensions, [&](Index j, Vec<T> moved) {
+                       store(by_dimension_panel + (j / kPanel<T> * classes + c) * kPanel<T> + j % kPanel<T>, moved);
+                     });
+                   }
+                 });
   }
 
   // Passes row - centre to keep(offset, vector), zero past the end, and returns its squared length.

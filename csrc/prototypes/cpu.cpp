@@ -25,12 +25,14 @@ struct Plan {
   Plan(Arena& arena, const Shape& shape, Index k, bool gradients) {
     const Index cells = shape.classes * shape.dimensions;
     // A query's head has a cost for each class and a fixed one, which outweigh short distances.
-    threads = threads_for(0.25 * shape.episodes * (shape.queries + 2) * (cells + 64 * shape.classes + 1024), shape.threads);
+    threads =
+        threads_for(0.25 * shape.episodes * (shape.queries + 2) * (cells + 64 * shape.classes + 1024), shape.threads);
     // Sharing a pass moves data between cores, which pays only for many prototypes.
     const bool large = cells >= (shape.direct() ? 1 << 19 : 1 << 16);
-    if (shape.episodes >= 4 * threads || shape.episodes % threads == 0 || (shape.queries < 64 && !large && shape.episodes >= threads)) {
+    if (shape.episodes >= 4 * threads || shape.episodes % threads == 0 ||
+        (shape.queries < 64 && !large && shape.episodes >= threads)) {
       threads = int(lesser<Index>(threads, shape.episodes));
-    } else if (large && shape.queries <= lesser<Index>(lesser(shape.classes, shape.dimensions), kMostTileRows)) {
+    } else if (large && shape.queries <= lesser<Index>(lesser(shape.classes, shape.dimensions), kMaxTileRows)) {
       inner_threads = threads, threads = 1;
     } else {
       const Index affordable = gradients ? 2 + (Index(1) << 26) / cells : threads;
@@ -38,8 +40,10 @@ struct Plan {
     }
     for (int worker = 0; worker < threads; ++worker) {
       buffers.emplace_back(arena, shape, k, gradients);
-      if (parts == 1 || worker == 0) prepared.emplace_back(arena, shape, gradients);
-      else if (gradients) gradient_parts.push_back(arena.take<T>(cells));
+      if (parts == 1 || worker == 0)
+        prepared.emplace_back(arena, shape, gradients);
+      else if (gradients)
+        gradient_parts.push_back(arena.take<T>(cells));
     }
   }
 };
@@ -65,12 +69,14 @@ void prototypes_run(const Problem<T>& problem, char* workspace) {
   parallel_for(shape.episodes, plan.parts > 1 ? 1 : plan.threads, [&](Index episode, int worker) {
     const CentredPrototypes<T>& prepared = plan.prepared[worker];
     if (!shape.direct() && !(gradients && problem.head == Head::topk))
-      prepared.prepare(problem.prototypes + episode * cells, !(gradients && problem.distances), plan.parts * plan.inner_threads);
+      prepared.prepare(problem.prototypes + episode * cells, !(gradients && problem.distances),
+                       plan.parts * plan.inner_threads);
     T* gradient = gradients ? problem.prototype_gradient + episode * cells : nullptr;
     parallel_for(plan.parts, plan.parts, [&](Index part, int) {
-      const Sweep<T> sweep(problem, episode, prepared, plan.buffers[worker + part], gradients && part ? plan.gradient_parts[part - 1] : gradient,
-                           plan.inner_threads);
-      sweep.run(episode * shape.queries + shape.queries * part / plan.parts, episode * shape.queries + shape.queries * (part + 1) / plan.parts);
+      const Sweep<T> sweep(problem, episode, prepared, plan.buffers[worker + part],
+                           gradients && part ? plan.gradient_parts[part - 1] : gradient, plan.inner_threads);
+      sweep.run(episode * shape.queries + shape.queries * part / plan.parts,
+                episode * shape.queries + shape.queries * (part + 1) / plan.parts);
     });
     if (plan.gradient_parts.empty()) return;
     const Runs shares(cells, threads_for(4.0 * cells, plan.parts));
@@ -78,19 +84,24 @@ void prototypes_run(const Problem<T>& problem, char* workspace) {
       T* to = gradient + shares[share].first;
       for (const T* part : plan.gradient_parts) {
         const T* from = part + shares[share].first;
-        for_vectors<T>(shares[share].size(), [=](Index j, int count) { store(to + j, load(to + j, count) + load(from + j, count), count); });
+        for_vectors<T>(shares[share].size(),
+                       [=](Index j, int count) { store(to + j, load(to + j, count) + load(from + j, count), count); });
       }
     });
   });
 }
 
-// Forward, a task is a band of columns of one episode, summed in float64 and in row order. Backward, it is a run of rows.
-// Returns whether every label was in range.
+// Forward, a task is a band of columns of one episode, summed in float64 and in row order. Backward, it is a run of
+// rows. Returns whether every label was in range.
 template <class T>
 bool class_means(const Means<T>& problem, bool backward, int threads) {
   const Index rows = problem.rows, classes = problem.classes, dimensions = problem.dimensions;
   threads = threads_for(2.0 * problem.episodes * (rows + classes) * dimensions, threads);
-  const Index band = round_up(ceil_div(dimensions, problem.episodes >= 4 * threads || problem.episodes % threads == 0 ? 1 : threads), 16), bands = ceil_div(dimensions, band);
+  const Index band =
+                  round_up(ceil_div(dimensions,
+                                    problem.episodes >= 4 * threads || problem.episodes % threads == 0 ? 1 : threads),
+                           16),
+              bands = ceil_div(dimensions, band);
   const Index share = padded_stride<double>(classes * (1 + (backward ? 0 : band)));
   const std::unique_ptr<double[]> scratch(new double[threads * share]);
   std::vector<Index> all_counts(threads * padded_stride<double>(classes));
@@ -105,7 +116,8 @@ bool class_means(const Means<T>& problem, bool backward, int threads) {
     std::fill_n(counts, classes, 0);
     for (Index i = 0, limit = classes, end = rows; i < end; ++i) {
       if (labels[i] < 0 || labels[i] >= limit) {
-        for (Index r = 0; r < (backward ? rows : classes); ++r) std::fill_n(problem.out + (backward ? rows_at : means_at) + r * dimensions, width, T(NAN));
+        for (Index r = 0; r < (backward ? rows : classes); ++r)
+          std::fill_n(problem.out + (backward ? rows_at : means_at) + r * dimensions, width, T(NAN));
         all_valid = false;
         return;
       }
@@ -119,7 +131,8 @@ bool class_means(const Means<T>& problem, bool backward, int threads) {
       T* out = problem.out + episode * rows * size;
       for (Index i = rows * (task % bands) / bands; i < end; ++i) {
         const T *from = in + labels[i] * size, scale = T(shares[labels[i]]);
-        for_vectors<T>(size, [&](Index j, int count) { store(out + i * size + j, load(from + j, count) * scale, count); });
+        for_vectors<T>(size,
+                       [&](Index j, int count) { store(out + i * size + j, load(from + j, count) * scale, count); });
       }
       return;
     }
@@ -133,8 +146,10 @@ bool class_means(const Means<T>& problem, bool backward, int threads) {
     for (Index c = 0; c < classes; ++c) {
       T* to = problem.out + means_at + c * dimensions;
       const double *from = sums + c * band, scale = shares[c];
-      if (counts[c] == 0) std::fill_n(to, width, T(0));
-      else for (Index j = 0; j < width; ++j) to[j] = T(from[j] * scale);
+      if (counts[c] == 0)
+        std::fill_n(to, width, T(0));
+      else
+        for (Index j = 0; j < width; ++j) to[j] = T(from[j] * scale);
     }
   });
   return all_valid;

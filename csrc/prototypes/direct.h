@@ -30,7 +30,8 @@ void distance_tile(const T* queries, const T* prototypes, Index dimensions, T* o
 }
 
 template <class T>
-void direct_distances(const T* queries, Index rows, const T* prototypes, Index classes, Index dimensions, T* out, Index stride) {
+void direct_distances(const T* queries, Index rows, const T* prototypes, Index classes, Index dimensions, T* out,
+                      Index stride) {
   for (Index c = 0; c < classes; c += 5)
     for (Index i = 0; i < rows; i += kDirectRows)
       with_constant<kDirectRows>(int(lesser<Index>(kDirectRows, rows - i)), [&](auto tile_rows) {
@@ -42,8 +43,9 @@ void direct_distances(const T* queries, Index rows, const T* prototypes, Index c
 }
 
 template <class T, int Rows>
-void gradient_tile(const T* queries, const T* prototypes, Index classes, Index columns, Index dimensions, const T* weights, Index stride,
-                   bool add_to_queries, bool add_to_prototypes, T* query_gradient, T* prototype_gradient) {
+void gradient_tile(const T* queries, const T* prototypes, Index classes, Index columns, Index dimensions,
+                   const T* weights, Index stride, bool add_to_queries, bool add_to_prototypes, T* query_gradient,
+                   T* prototype_gradient) {
   for_vectors<T>(columns, [&](Index j, int count) __attribute__((always_inline)) {
     Vec<T> query[Rows], sums[Rows];
     LOWSHOT_UNROLL
@@ -69,22 +71,24 @@ void gradient_tile(const T* queries, const T* prototypes, Index classes, Index c
 // In the first `columns` dimensions, sets each query's gradient to sum_c weight (q - p). The prototypes'
 // gradient gets the negatives of those terms, added to it on request.
 template <class T>
-void direct_gradients(const T* queries, Index rows, const T* prototypes, Index classes, Index columns, Index dimensions, const T* weights,
-                      Index stride, bool accumulate, T* query_gradient, T* prototype_gradient) {
+void direct_gradients(const T* queries, Index rows, const T* prototypes, Index classes, Index columns, Index dimensions,
+                      const T* weights, Index stride, bool accumulate, T* query_gradient, T* prototype_gradient) {
   constexpr Index kClassBlock = 6;  // rows that are streamed at once
   const Runs blocks(classes, ceil_div(classes, kClassBlock));
   for (Index block = 0; block < blocks.count; ++block)
     for (Index i = 0, c = blocks[block].first; i < rows; i += 4)
       with_constant<4>(int(lesser<Index>(4, rows - i)), [&](auto tile_rows) {
-        gradient_tile<T, tile_rows>(queries + i * dimensions, prototypes + c * dimensions, blocks[block].size(), columns, dimensions,
-                                    weights + i * stride + c, stride, c > 0, accumulate || i > 0, query_gradient + i * dimensions,
-                                    prototype_gradient + c * dimensions);
+        gradient_tile<T, tile_rows>(queries + i * dimensions, prototypes + c * dimensions, blocks[block].size(),
+                                    columns, dimensions, weights + i * stride + c, stride, c > 0, accumulate || i > 0,
+                                    query_gradient + i * dimensions, prototype_gradient + c * dimensions);
       });
 }
 
 template <class T>
-void add_pair_gradient(const T* query, const T* prototype, Index dimensions, T weight, T* query_gradient, T* prototype_gradient) {
-  gradient_tile<T, 1>(query, prototype, 1, dimensions, dimensions, &weight, 0, true, true, query_gradient, prototype_gradient);
+void add_pair_gradient(const T* query, const T* prototype, Index dimensions, T weight, T* query_gradient,
+                       T* prototype_gradient) {
+  gradient_tile<T, 1>(query, prototype, 1, dimensions, dimensions, &weight, 0, true, true, query_gradient,
+                      prototype_gradient);
 }
 
 }  // namespace lowshot::LOWSHOT_ISA

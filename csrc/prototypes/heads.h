@@ -63,7 +63,8 @@ struct Softmax {
   // The derivative by each logit of -sum target * log_softmax, where the targets sum to `mass`.
   LOWSHOT_INLINE Vec<T> derivative(Vec<T> distances, Vec<T> terms, Vec<T> targets, T mass) const {
     const T inverse_total = 1 / (1 + rest);
-    return distances == best ? (mass - targets - targets * rest) * inverse_total : terms * (mass * inverse_total) - targets;
+    return distances == best ? (mass - targets - targets * rest) * inverse_total
+                             : terms * (mass * inverse_total) - targets;
   }
 };
 
@@ -87,7 +88,9 @@ class RowHead {
       best = softmax.best, offset = softmax.log_total();
     }
     const T scale = problem.scale;
-    for_vectors<T>(classes, [&](Index c, int count) { store(out + c, (best - load(distances + c, count)) * scale - offset, count); });
+    for_vectors<T>(classes, [&](Index c, int count) {
+      store(out + c, (best - load(distances + c, count)) * scale - offset, count);
+    });
     if (problem.distances) std::copy_n(distances, classes, problem.distances + row * classes);
   }
 
@@ -116,7 +119,9 @@ class RowHead {
     T mass = label < 0 ? 0 : 1, excess = label < 0 ? 0 : distances[label] - softmax.best;
     if (soft) {
       mass = row_sum<T>(classes, [&](Index c, int count) { return load(soft + c, count); });
-      excess = row_sum<T>(classes, [&](Index c, int count) { return load(soft + c, count) * (load(distances + c, count) - softmax.best); });
+      excess = row_sum<T>(classes, [&](Index c, int count) {
+        return load(soft + c, count) * (load(distances + c, count) - softmax.best);
+      });
     }
     if (problem.out) problem.out[row] = ignored ? 0 : problem.scale * excess + mass * softmax.log_total();
     if (!problem.query_gradient) return;
@@ -125,14 +130,18 @@ class RowHead {
     write_weights(softmax.best, [&](Index c, int count) {
       const int place = int(greater<Index>(-1, lesser<Index>(label - c, kWidth<T>)));
       const Vec<T> hard = first_lanes<T>(place + 1) & ~first_lanes<T>(place) ? splat(T(1)) : Vec<T>{};
-      return softmax.derivative(load(distances + c, count), load(weights + c, count), soft ? load(soft + c, count) : hard, mass) * upstream;
+      return softmax.derivative(load(distances + c, count), load(weights + c, count),
+                                soft ? load(soft + c, count) : hard, mass) *
+             upstream;
     });
   }
 
   void topk(Neighbour<T>* heap) const {
     const Index k = problem.k;
     if (classes <= lesser<Index>(32, 8 * k)) return topk_by_rank();
-    auto neighbour = [&](Index c) { return Neighbour<T>{distances[c] == distances[c] ? distances[c] : T(INFINITY), c}; };
+    auto neighbour = [&](Index c) {
+      return Neighbour<T>{distances[c] == distances[c] ? distances[c] : T(INFINITY), c};
+    };
     for (Index c = 0; c < k; ++c) heap[c] = neighbour(c);
     std::make_heap(heap, heap + k);
     for_vectors<T>(classes - k, [&](Index c, int count) {
@@ -164,7 +173,9 @@ class RowHead {
     if (problem.scale_terms) problem.scale_terms[row] = by_scale;
   }
 
-  void write_neighbour(Index place, Index c) const { problem.out[row * problem.k + place] = distances[c], problem.nearest[row * problem.k + place] = c; }
+  void write_neighbour(Index place, Index c) const {
+    problem.out[row * problem.k + place] = distances[c], problem.nearest[row * problem.k + place] = c;
+  }
 
   // Among a few classes, counting those that come before each one beats a heap, whose branches cannot be predicted.
   void topk_by_rank() const {

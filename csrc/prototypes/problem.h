@@ -81,7 +81,7 @@ struct Problem {
 
 template <class T>
 struct Means {
-  const T* in;  // rows [episodes, rows, D], or in backward the gradient of the means
+  const T* in;          // rows [episodes, rows, D], or in backward the gradient of the means
   const Index* labels;  // [episodes, rows], or [rows] when shared
   bool shared_labels;
   Index episodes, rows, classes, dimensions;

@@ -8,7 +8,7 @@
 
 namespace lowshot::LOWSHOT_ISA {
 
-constexpr Index kMostTileRows = 192;
+constexpr Index kMaxTileRows = 192;
 
 template <class T>
 struct TileBuffers {
@@ -35,7 +35,8 @@ struct TileBuffers {
   static Index tile_rows(const prototypes::Shape& shape) {
     if (shape.direct()) return lesser<Index>(shape.queries, 8);
     const Index cached = (128 << 10) / sizeof(T) / shape.dimensions;
-    const Index most = lesser<Index>(lesser<Index>(kMostTileRows, greater(cached, shape.classes)), (1 << 21) / shape.classes);
+    const Index most =
+        lesser<Index>(lesser<Index>(kMaxTileRows, greater(cached, shape.classes)), (1 << 21) / shape.classes);
     return lesser(shape.queries, greater<Index>(24, most / 6 * 6));
   }
 };
@@ -45,21 +46,31 @@ class Sweep {
  public:
   // `gradient` is where this sweep's share of the prototypes' gradient goes. With more than one
   // thread, each pass over the prototypes is shared out.
-  Sweep(const prototypes::Problem<T>& given, Index episode, const CentredPrototypes<T>& prepared, const TileBuffers<T>& buffers, T* gradient,
-        int thread_count)
-      : problem(given), classes(given.shape.classes), dimensions(given.shape.dimensions), direct(given.shape.direct()),
-        prototypes(given.prototypes + episode * classes * dimensions), moved(prepared), work(buffers), prototype_gradient(gradient), threads(thread_count) {}
+  Sweep(const prototypes::Problem<T>& given, Index episode, const CentredPrototypes<T>& prepared,
+        const TileBuffers<T>& buffers, T* gradient, int thread_count)
+      : problem(given),
+        classes(given.shape.classes),
+        dimensions(given.shape.dimensions),
+        direct(given.shape.direct()),
+        prototypes(given.prototypes + episode * classes * dimensions),
+        moved(prepared),
+        work(buffers),
+        prototype_gradient(gradient),
+        threads(thread_count) {}
 
   void run(Index begin, Index end) const {
     using prototypes::Head;
     const bool backward = problem.query_gradient;
     if (backward && (!direct || problem.head == Head::topk))
-      for_runs(classes, kClassRun, [&](Index c, Index count) { std::fill_n(prototype_gradient + c * dimensions, count * dimensions, T(0)); });
+      for_runs(classes, kClassRun, [&](Index c, Index count) {
+        std::fill_n(prototype_gradient + c * dimensions, count * dimensions, T(0));
+      });
     if (backward && problem.head == Head::topk) return topk_gradients(begin, end);
     if (backward && !direct) std::fill_n(work.class_weights, classes, T(0));
 
     const bool distances_saved = backward && problem.distances;
-    const Index step = direct ? work.rows : lesser(work.rows, round_up(ceil_div(end - begin, ceil_div(end - begin, work.rows)), 6));
+    const Index step =
+        direct ? work.rows : lesser(work.rows, round_up(ceil_div(end - begin, ceil_div(end - begin, work.rows)), 6));
     for (Index first = begin; first < end; first += step) {
       const Index rows = lesser(step, end - first);
       if (!direct) centre_queries(first, rows);
@@ -67,10 +78,14 @@ class Sweep {
       for (Index i = 0; i < rows; ++i) {
         const T* distances = distances_saved ? problem.distances + (first + i) * classes : tile_row(i);
         const RowHead<T> head(problem, first + i, distances, work.weights);
-        if (problem.head == Head::cross_entropy) head.cross_entropy(work.targets);
-        else if (problem.head == Head::topk) head.topk(work.heap);
-        else if (backward) head.scores_backward();
-        else head.scores();
+        if (problem.head == Head::cross_entropy)
+          head.cross_entropy(work.targets);
+        else if (problem.head == Head::topk)
+          head.topk(work.heap);
+        else if (backward)
+          head.scores_backward();
+        else
+          head.scores();
         if (backward) keep_weights(first + i, i, distances);
       }
       if (backward) add_gradients(first, rows, first == begin, first + rows == end);
@@ -98,7 +113,8 @@ class Sweep {
   // Calls body(first, count) over [0, size), `step` at a time.
   template <class Body>
   void for_runs(Index size, Index step, Body body) const {
-    parallel_for(ceil_div(size, step), threads, [&](Index run, int) { body(run * step, lesser(step, size - run * step)); });
+    parallel_for(ceil_div(size, step), threads,
+                 [&](Index run, int) { body(run * step, lesser(step, size - run * step)); });
   }
 
   Index share_of(Index size) const { return round_up(ceil_div(size, threads), greater(kPanel<T>, kSymmetricTile<T>)); }
@@ -113,11 +129,12 @@ class Sweep {
   void find_distances(Index first, Index rows) const {
     if (direct)
       return for_runs(classes, kClassRun, [&](Index c, Index count) {
-        direct_distances(query(first), rows, prototypes + c * dimensions, count, dimensions, work.tile + c, work.stride);
+        direct_distances(query(first), rows, prototypes + c * dimensions, count, dimensions, work.tile + c,
+                         work.stride);
       });
     for_runs(classes, share_of(classes), [&](Index c, Index count) {
-      gemm_packed<T>(rows, round_up(count, kWidth<T>), dimensions, {work.centred, work.centred_stride}, moved.by_class_panel + c * dimensions,
-                     {work.tile + c, work.stride, -2});
+      gemm_packed<T>(rows, round_up(count, kWidth<T>), dimensions, {work.centred, work.centred_stride},
+                     moved.by_class_panel + c * dimensions, {work.tile + c, work.stride, -2});
     });
     for (Index i = 0; i < rows; ++i) {
       T *row = tile_row(i), own = work.norms[i];
@@ -150,9 +167,11 @@ class Sweep {
     for_vectors<T>(dimensions, [=](Index j, int count) { store(gradient + j, load(centred + j) * total, count); });
     if (any_cancels)
       for_vectors<T>(classes, [&](Index c, int count) {
-        for (unsigned redo = lanes_not_at_least<T>(load(distances + c, count), limit(c, count), count); redo; redo &= redo - 1) {
+        for (unsigned redo = lanes_not_at_least<T>(load(distances + c, count), limit(c, count), count); redo;
+             redo &= redo - 1) {
           const Index which = c + __builtin_ctz(redo);
-          add_pair_gradient(query(row), prototypes + which * dimensions, dimensions, weights[which], gradient, prototype_gradient + which * dimensions);
+          add_pair_gradient(query(row), prototypes + which * dimensions, dimensions, weights[which], gradient,
+                            prototype_gradient + which * dimensions);
           weights[which] = 0;
         }
       });
@@ -162,18 +181,21 @@ class Sweep {
   void add_gradients(Index first, Index rows, bool is_first, bool is_last) const {
     if (direct)
       return for_runs(dimensions, share_of(dimensions), [&](Index j, Index count) {
-        direct_gradients(query(first) + j, rows, prototypes + j, classes, count, dimensions, work.tile, work.stride, !is_first,
-                         query_gradient(first) + j, prototype_gradient + j);
+        direct_gradients(query(first) + j, rows, prototypes + j, classes, count, dimensions, work.tile, work.stride,
+                         !is_first, query_gradient(first) + j, prototype_gradient + j);
       });
     const View<T> weights{work.tile, work.stride};
     for_runs(dimensions, share_of(dimensions), [&](Index j, Index count) {
-      gemm_packed<T>(rows, count, classes, weights, moved.by_dimension_panel + j * classes, {query_gradient(first) + j, dimensions, -1, true});
+      gemm_packed<T>(rows, count, classes, weights, moved.by_dimension_panel + j * classes,
+                     {query_gradient(first) + j, dimensions, -1, true});
     });
     for (Index j = 0; j < dimensions; j += kPanel<T>)
-      copy_rows(rows, round_up(lesser<Index>(kPanel<T>, dimensions - j), kWidth<T>), work.centred + j, work.centred_stride, work.panels + j * rows, kPanel<T>);
+      copy_rows(rows, round_up(lesser<Index>(kPanel<T>, dimensions - j), kWidth<T>), work.centred + j,
+                work.centred_stride, work.panels + j * rows, kPanel<T>);
     for_runs(classes, kClassRun, [&](Index c, Index count) {
       if (is_last) add_prototypes_own_terms(c, count);
-      gemm_packed<T>(count, dimensions, rows, weights.transposed().from(c, 0), work.panels, {prototype_gradient + c * dimensions, dimensions, -1, true});
+      gemm_packed<T>(count, dimensions, rows, weights.transposed().from(c, 0), work.panels,
+                     {prototype_gradient + c * dimensions, dimensions, -1, true});
     });
   }
 
@@ -182,7 +204,8 @@ class Sweep {
       const T weight = work.class_weights[c], *prototype = prototypes + c * dimensions, *centre = moved.centre;
       T* gradient = prototype_gradient + c * dimensions;
       for_vectors<T>(dimensions, [=](Index j, int count) {
-        store(gradient + j, load(gradient + j, count) + (load(prototype + j, count) - load(centre + j, count)) * weight, count);
+        store(gradient + j, load(gradient + j, count) + (load(prototype + j, count) - load(centre + j, count)) * weight,
+              count);
       });
     }
   }
@@ -192,7 +215,8 @@ class Sweep {
       std::fill_n(query_gradient(row), dimensions, T(0));
       for (Index at = row * problem.k; at < (row + 1) * problem.k; ++at) {
         const Index offset = problem.nearest[at] * dimensions;
-        add_pair_gradient(query(row), prototypes + offset, dimensions, 2 * problem.upstream[at], query_gradient(row), prototype_gradient + offset);
+        add_pair_gradient(query(row), prototypes + offset, dimensions, 2 * problem.upstream[at], query_gradient(row),
+                          prototype_gradient + offset);
       }
     }
   }

@@ -14,7 +14,7 @@ import pybind11
 import torch
 
 from lowshot_ext._digest import source_digest
-from lowshot_ext.ops.prototypes import native, native_cuda
+from lowshot_ext.ops.prototypes.native_backend import RUNNERS, cuda
 
 FIBERS = Path(__file__).parent / "fibers"
 ROOT = Path(__file__).parents[2]
@@ -58,10 +58,8 @@ def tensor_core_product(a, b, total=None):
 
 def simulate_cuda(patch):
     """Sends the prototype ops on CPU tensors to their CUDA kernels, for as long as `patch` lasts."""
-    patch.setitem(native.RUNNERS, True, native_cuda)
-    patch.setattr(native_cuda, "C", simulated_cuda())
-    patch.setattr(native_cuda, "_most_cells", lambda device: 1 << 26)
-    patch.setattr(native_cuda, "stream_of", lambda tensor: (0, 0))
-    patch.setattr(
-        native_cuda, "product_of_halves", lambda a, b: torch.from_numpy(tensor_core_product(a.numpy(), b.numpy()))
-    )
+    patch.setitem(RUNNERS, True, cuda)
+    patch.setattr(cuda, "C", simulated_cuda())
+    patch.setattr(cuda, "_max_cells", lambda device: 1 << 26)
+    patch.setattr(cuda, "stream_of", lambda tensor: (0, 0))
+    patch.setattr(cuda, "product_of_halves", lambda a, b: torch.from_numpy(tensor_core_product(a.numpy(), b.numpy())))

@@ -35,20 +35,25 @@ class Simulated:
     warps: int
     shared_bytes: int
     skipped_barrier: int = 0
+    reduced_rows: int | None = None  # by the eigensolver, in the latest forward call
 
-    def covariance_workspace(self, *_):
+    def covariance_workspace(self, **_):
         return 0
 
-    def covariance_forward(self, *arguments):
-        self._run([True, *arguments[:-2]], results=2)
+    def covariance_forward(self, is_double, shape, left, right, pairs, matrix_noise, values, factors, **_):
+        printed = self._run([True, is_double, shape, left, right, pairs, matrix_noise], [values, factors])
+        self.reduced_rows = int(printed)
 
-    def covariance_backward(self, *arguments):
-        self._run([False, *arguments[:-1]], results=1)
+    def covariance_backward(
+        self, is_double, shape, for_left, factors, upstream, sorted_index, order, pairs, sets, gradient, **_
+    ):
+        self._run([False, is_double, shape, for_left, factors, upstream, sorted_index, order, pairs, sets], [gradient])
 
     def _run(self, arguments, results):
-        fields = tree_leaves(arguments)
-        for result in fields[-results:]:
+        """simulator.cpp reads the arguments in this order, and then the results' buffers."""
+        for result in results:
             result.fill_(12345)
+        fields = tree_leaves([arguments, results])
         self.file.write_bytes(b"".join(struct.pack("q", len(data)) + data for data in map(_bytes, fields)))
         command = [self.program, str(self.warps), str(self.shared_bytes), str(self.skipped_barrier), self.file]
         launcher = FIXED_ADDRESSES if subprocess.run([*FIXED_ADDRESSES, "true"], check=False).returncode == 0 else []
@@ -59,6 +64,7 @@ class Simulated:
         if done.returncode:
             raise RuntimeError(done.stderr)
         data = bytearray(self.file.read_bytes())
-        for result in reversed(fields[-results:]):
+        for result in reversed(results):
             result.copy_(torch.frombuffer(data[-result.nbytes :], dtype=result.dtype).view(result.shape))
             del data[-result.nbytes :]
+        return done.stdout

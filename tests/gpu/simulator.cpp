@@ -2,10 +2,13 @@
 //
 // usage: simulator WARPS SHARED_BYTES SKIPPED_BARRIER FILE
 // FILE holds the arguments of one call, as tests/gpu/simulated.py writes them, and gets its results.
+// A forward call prints how many rows the last block's eigensolver reduced.
+#include <algorithm>
 #include <atomic>
 #include <barrier>
 #include <cstring>
 #include <fstream>
+#include <iostream>
 #include <memory>
 #include <string>
 #include <thread>
@@ -66,14 +69,19 @@ struct Call {
   std::size_t next = 0;
 
   explicit Call(std::istream& file) {
-    for (Index bytes; file.read(reinterpret_cast<char*>(&bytes), sizeof bytes);) file.read(fields.emplace_back(bytes).data(), bytes);
+    for (Index bytes; file.read(reinterpret_cast<char*>(&bytes), sizeof bytes);)
+      file.read(fields.emplace_back(bytes).data(), bytes);
   }
   template <class T>
-  T* array() { return reinterpret_cast<T*>(fields[next++].data()); }
+  T* array() {
+    return reinterpret_cast<T*>(fields[next++].data());
+  }
   Index integer() { return *array<Index>(); }
   Shape shape() { return {int(integer()), int(integer()), int(integer()), int(integer()), bool(integer())}; }
   template <class T>
-  Side<T> side() { return {array<T>(), array<bool>(), array<Index>(), integer()}; }
+  Side<T> side() {
+    return {array<T>(), array<bool>(), array<Index>(), integer()};
+  }
 };
 
 template <class Body>
@@ -89,16 +97,22 @@ template <class T>
 void run(Call& call, bool forward, int size, Index shared_bytes, long skipped_barrier) {
   constexpr int kBlocks = 2;  // fewer than most calls have pairs, so that blocks reuse their buffers
   if (forward) {
-    const Forward<T> problem{call.shape(), call.side<T>(), call.side<T>(), call.integer(), *call.array<double>(), call.array<T>(), call.array<T>()};
+    const Forward<T> problem{call.shape(),          call.side<T>(),  call.side<T>(), call.integer(),
+                             *call.array<double>(), call.array<T>(), call.array<T>()};
     const TeamPlan plan(problem.shape, problem.pairs, shared_bytes, kBlocks);
     // All bits set is NaN, so that a read of memory that was never written shows.
     std::vector<char> shared(plan.shared_bytes, -1), global(plan.blocks * plan.global_bytes, -1);
     launch(plan.blocks, size, skipped_barrier, [&](Threads threads, int block) {
-      forward_block(threads, problem, plan.workspace(problem.shape, global.data(), shared.data(), block), block, plan.blocks);
+      forward_block(threads, problem, plan.workspace(problem.shape, global.data(), shared.data(), block), block,
+                    plan.blocks);
     });
+    const Workspace last = plan.workspace(problem.shape, global.data(), shared.data(), plan.blocks - 1);
+    const double* diagonal = last.solver.diagonal;
+    std::cout << std::count_if(diagonal, diagonal + last.size, [](double entry) { return !std::isnan(entry); });
   } else {
-    const Backward<T> problem{call.shape(), bool(call.integer()), call.array<T>(), call.array<T>(), call.array<Index>(),
-                              call.array<Index>(), call.integer(), call.integer(), call.array<T>()};
+    const Backward<T> problem{call.shape(),    bool(call.integer()), call.array<T>(),
+                              call.array<T>(), call.array<Index>(),  call.array<Index>(),
+                              call.integer(),  call.integer(),       call.array<T>()};
     launch(kBlocks, size, 0, [&](Threads threads, int block) { backward_block(threads, problem, block, kBlocks); });
   }
 }
@@ -107,7 +121,8 @@ int main(int, char** arguments) {
   std::ifstream in(arguments[4], std::ios::binary);
   Call call(in);
   const bool forward = call.integer(), is_double = call.integer();
-  (is_double ? run<double> : run<float>)(call, forward, WARP * std::stoi(arguments[1]), std::stol(arguments[2]), std::stol(arguments[3]));
+  (is_double ? run<double> : run<float>)(call, forward, WARP * std::stoi(arguments[1]), std::stol(arguments[2]),
+                                         std::stol(arguments[3]));
   std::ofstream out(arguments[4], std::ios::binary);
   for (const auto& field : call.fields) out.write(field.data(), field.size());
 }

@@ -60,7 +60,7 @@ def test_a_machine_without_nvcc_asks_for_nvidias_from_pypi(setup_script, monkeyp
 
 
 def triton_kernel_names():
-    trees = [ast.parse(path.read_text()) for path in (ROOT / "lowshot_ext").rglob("triton_*.py")]
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "lowshot_ext").rglob("*.py")]
     functions = [node for tree in trees for node in tree.body if isinstance(node, ast.FunctionDef)]
     return {function.name for function in functions if "entry" in map(ast.unparse, function.decorator_list)}
 

@@ -13,7 +13,8 @@ import torch
 import lowshot_ext as ext
 from lowshot_ext import _backends, _self_check
 from lowshot_ext._native import C
-from lowshot_ext.ops.prototypes import native_cuda
+from lowshot_ext.ops import OPS
+from lowshot_ext.ops.prototypes.native_backend import cuda
 from tests.gpu.emulation import simulate_cuda
 
 ROOT = Path(__file__).parents[2]
@@ -43,11 +44,11 @@ def picked(op):
 
 
 @without_a_gpu
-@pytest.mark.parametrize("op", _backends.OPS)
+@pytest.mark.parametrize("op", OPS)
 def test_auto_picks_each_kernel_after_one_check_that_disturbs_nothing(checks, op):
     random_state = torch.get_rng_state()
     with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"), warnings.catch_warnings(action="error"):
-        assert [picked(op), picked(op)] == [_backends.OPS[op]] * 2
+        assert [picked(op), picked(op)] == [OPS[op].gpu_backend] * 2
     assert checks == [op]
     assert torch.equal(torch.get_rng_state(), random_state)
 
@@ -56,10 +57,8 @@ def test_auto_picks_each_kernel_after_one_check_that_disturbs_nothing(checks, op
 @pytest.mark.parametrize("fault", ["wrong", "broken"])
 def test_a_faulty_kernel_warns_once_and_gives_way(checks, monkeypatch, fault):
     """Only the kernels for large inputs are at fault here, and a tiny input must still find that out."""
-    product = native_cuda.product_of_halves
-    monkeypatch.setattr(
-        native_cuda, "product_of_halves", lambda a, b: 1.01 * product(a, b) if fault == "wrong" else 1 / 0
-    )
+    product = cuda.product_of_halves
+    monkeypatch.setattr(cuda, "product_of_halves", lambda a, b: 1.01 * product(a, b) if fault == "wrong" else 1 / 0)
     with pytest.warns(RuntimeWarning, match="away from the torch" if fault == "wrong" else "ZeroDivision") as caught:
         assert [picked("prototype_logits"), picked("prototype_logits")] == ["torch", "torch"]
     assert len(caught) == 1
@@ -70,7 +69,7 @@ def test_a_faulty_kernel_warns_once_and_gives_way(checks, monkeypatch, fault):
 def test_kernels_that_do_not_load_warn_once_for_all_their_ops(checks, monkeypatch):
     monkeypatch.setattr(_backends, "_gpu_obstacle", lambda *_: "the driver is too old")
     with pytest.warns(RuntimeWarning, match="the driver is too old") as caught:
-        assert {picked(op) for op in _backends.OPS} == {"torch"}
+        assert {picked(op) for op in OPS} == {"torch"}
     assert (len(caught), checks) == (1, [])
 
 
@@ -115,4 +114,4 @@ def test_gpu_check_rehearses_on_the_cpu(tmp_path):
     done = subprocess.run(command, env=variables | quick_build, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     (found,) = [f for f in map(json.loads, map(Path.read_text, tmp_path.glob("*.json"))) if "checks" in f]
-    assert {row["op"] for row in found["rows"]} >= set(_backends.OPS)
+    assert {row["op"] for row in found["rows"]} >= set(OPS)

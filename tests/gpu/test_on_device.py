@@ -12,6 +12,7 @@ import lowshot_ext as ext
 from lowshot import LowShotClassifier
 from lowshot.methods.cpaan import meta_training as trainer
 from lowshot_ext import _backends, _sizing
+from lowshot_ext.ops import OPS
 from tests.ops import oracles
 from tests.ops.examples import every_op
 from tests.ops.helpers import assert_matches, relative_error
@@ -26,7 +27,7 @@ def _either_size(request, monkeypatch):
 
 
 def prepared(example, device="cuda", size=5):
-    function = example.on(ext, backend=_backends.OPS[example.op])
+    function = example.on(ext, backend=OPS[example.op].gpu_backend)
     inputs = [x.detach().to(device).requires_grad_() for x in example.inputs(size, torch.float32)]
 
     def run():
@@ -103,9 +104,9 @@ def test_tensor_cores_keep_float32_accuracy_over_long_sums():
     )
 
 
-@pytest.mark.parametrize("op", _backends.OPS)
+@pytest.mark.parametrize("op", OPS)
 def test_auto_picks_the_kernel(op):
-    assert ext.default_backend(op, "cuda") == _backends.OPS[op]
+    assert ext.default_backend(op, "cuda") == OPS[op].gpu_backend
 
 
 @every_op
@@ -116,7 +117,7 @@ def test_the_first_call_may_be_compiled(example, monkeypatch):
     inputs, random_state = example.inputs(dtype=torch.float32), torch.cuda.get_rng_state()
     for _ in range(3):  # The third call replays a graph.
         assert_matches(lambda *xs: compiled(*(x.cuda() for x in xs)).cpu(), example.oracle, *inputs)
-    assert _backends._settled[example.op, 0] == _backends.OPS[example.op]
+    assert _backends._settled[example.op, 0] == OPS[example.op].gpu_backend
     assert torch.equal(torch.cuda.get_rng_state(), random_state)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lowshot_ext as ext
-from lowshot_ext.ops.covariance import native
+from lowshot_ext.ops.covariance import native_backend
 from tests.gpu.simulated import Simulated, build
 from tests.ops import oracles
 from tests.ops import test_covariance_distance as cases
@@ -26,7 +26,9 @@ def full_warps(tmp_path_factory):
 
 @pytest.fixture
 def use(monkeypatch, tmp_path):
-    return lambda program, *sizes: monkeypatch.setattr(native, "C", Simulated(program, tmp_path / "call", *sizes))
+    return lambda program, *sizes: monkeypatch.setattr(
+        native_backend, "C", Simulated(program, tmp_path / "call", *sizes)
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +79,7 @@ def test_pairs_that_repeat_skip_and_stray():
         lambda cov, y: oracles.covariance_distance_to(cov[pairs[:, 0]], y[pairs[:, 1]], 3),
         *(cov, y),
     )
-    values, _ = native.distance_forward(
+    values, _ = native_backend.distance_forward(
         cov, None, torch.tensor([4, 0, 1]), y, None, torch.tensor([0, -1, 1]), 3, True, 0.0
     )
     assert values.isnan().tolist() == [True, True, False]

@@ -7,8 +7,8 @@ import torch
 
 import lowshot_ext
 from lowshot_ext import _sizing
-from lowshot_ext._backends import OPS
 from lowshot_ext._native import C
+from lowshot_ext.ops import OPS
 from tests.gpu.emulation import simulate_cuda
 from tests.gpu.interpreter import quicker_interpreter  # noqa: F401
 
@@ -35,11 +35,11 @@ class Ops:
     def backend_for(self, op):
         if self.backend != "kernel":
             return self.backend
-        if self.large and op.startswith(("covariance", "ky_fan")):
+        if self.large and not OPS[op].has_large_kernels:
             pytest.skip(f"{op} has the same kernels for every size")
         if self.emulated and op.startswith(("covariance_distance", "ky_fan")):
             pytest.skip("tests/gpu/test_simulator.py runs this kernel")
-        return OPS[op]
+        return OPS[op].gpu_backend
 
     def moved(self, value):
         return value.to(self.device) if isinstance(value, torch.Tensor) else value

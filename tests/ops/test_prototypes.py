@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowshot_ext.ops.prototypes import native_cuda
+from lowshot_ext.ops.prototypes.native_backend import cuda
 from tests.ops import oracles
 from tests.ops.helpers import assert_matches, value_and_gradients
 
@@ -250,11 +250,11 @@ def test_long_rows_and_columns(ops, shape):
 def test_gpu_chunks_of_episodes_and_of_queries(ops, monkeypatch, shape):
     if ops.backend != "kernel":
         pytest.skip("only the GPU's kernels work in chunks")
-    monkeypatch.setattr(native_cuda, "_most_cells", lambda device: 900 if ops.large or shape[0] == 2 else 100)
-    monkeypatch.setattr(native_cuda, "_MOST_SELECTED", 2 if shape[0] == 2 else 3)
-    monkeypatch.setattr(native_cuda, "_plan", native_cuda._plan.__wrapped__)
+    monkeypatch.setattr(cuda, "_max_cells", lambda device: 900 if ops.large or shape[0] == 2 else 100)
+    monkeypatch.setattr(cuda, "_MAX_K", 2 if shape[0] == 2 else 3)
+    monkeypatch.setattr(cuda, "_plan", cuda._plan.__wrapped__)
     episodes, rows, classes, dimensions = shape
-    assert len(native_cuda._plan(shape, False, 0, True, ops.large, False).chunks) > 2
+    assert len(cuda._plan(shape, False, 0, True, ops.large, False).chunks) > 2
     queries, prototypes = torch.randn(episodes, rows, dimensions), torch.randn(episodes, classes, dimensions)
     queries[:, -1] = prototypes[:, 2] + 0.01
     for reduction in ("mean", "none"):

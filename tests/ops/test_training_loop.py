@@ -25,7 +25,7 @@ def _fresh_compiler():
 def _either_form(request, monkeypatch):
     """The torch backend's two ways to find distances."""
     if request.param == "products":
-        monkeypatch.setattr(torch_backend, "_MOST_DIFFERENCES_ON_CPU", -1)
+        monkeypatch.setattr(torch_backend, "_MAX_DIFFERENCES_ON_CPU", -1)
 
 
 @every_op

@@ -1,4 +1,4 @@
-// lowshot_ext/_C.pyi lists each call's arguments. A launch blocks when its stream's queue is full, so each releases the GIL.
+// A launch blocks when its stream's queue is full, so each call releases the GIL.
 #include "prototypes/bind.h"
 
 #include "prototypes/gpu/launchers.h"
@@ -13,8 +13,8 @@ cuda::Chunk read_chunk(Fields in) { return {in.integer(), in.integer(), in.integ
 cuda::Stream read_stream(Fields in) { return {int(in.integer()), std::uintptr_t(in.integer())}; }
 
 cuda::SplitArrays read_arrays(Fields in) {
-  return {in.address(), in.address(), in.address(), in.address(), in.address(), in.address(), in.address(), in.address(),
-          in.integer(), in.integer(), in.integer(), in.integer(), in.integer()};
+  return {in.address(), in.address(), in.address(), in.address(), in.address(), in.address(), in.address(),
+          in.address(), in.integer(), in.integer(), in.integer(), in.integer(), in.integer()};
 }
 
 template <template <class> class Route>
@@ -105,14 +105,19 @@ Index means_backward(Fields in) {
 
 void bind_gpu_prototypes(pybind11::module_& module) {
   module.attr("gpu_split_alignment") = cuda::kSplitAlignment;
-  def_with_fields<workspace_bytes<cuda::DirectRoute>>(module, "gpu_direct_workspace");
-  def_with_fields<direct>(module, "gpu_direct");
-  def_with_fields<workspace_bytes<cuda::SplitRoute>>(module, "gpu_split_workspace");
-  def_with_fields<split>(module, "gpu_split");
-  def_with_fields<topk_gradients>(module, "gpu_topk_gradients");
-  def_with_fields<scale_gradients>(module, "gpu_scale_gradients");
-  def_with_fields<means_forward>(module, "gpu_means");
-  def_with_fields<means_backward>(module, "gpu_means_backward");
+  def_with_fields<workspace_bytes<cuda::DirectRoute>>(module, "gpu_direct_workspace",
+                                                      {"is_double", "shape", "chunk", "with_gradients"});
+  def_with_fields<direct>(module, "gpu_direct", {"is_double", "stream", "problem", "chunk", "workspace"});
+  def_with_fields<workspace_bytes<cuda::SplitRoute>>(module, "gpu_split_workspace",
+                                                     {"is_double", "shape", "chunk", "with_gradients"});
+  def_with_fields<split>(module, "gpu_split",
+                         {"is_double", "stream", "step", "problem", "chunk", "arrays", "workspace"});
+  def_with_fields<topk_gradients>(module, "gpu_topk_gradients", {"is_double", "stream", "problem", "class_sums"});
+  def_with_fields<scale_gradients>(module, "gpu_scale_gradients",
+                                   {"is_double", "stream", "factor", "gradients", "query_values", "prototype_values"});
+  def_with_fields<means_forward>(module, "gpu_means",
+                                 {"is_double", "stream", "problem", "shares", "scratch", "copies"});
+  def_with_fields<means_backward>(module, "gpu_means_backward", {"is_double", "stream", "problem", "shares"});
 }
 
 }  // namespace lowshot

@@ -7,11 +7,14 @@ namespace lowshot::cuda {
 
 // Runs a row's head on distances in global memory. `weights` is [rows, classes], and may be the same array.
 template <class T>
-LOWSHOT_KERNEL void run_stored_head(const Problem<T>& problem, Group group, Index row, bool active, const T* distances, T* weights) {
+LOWSHOT_KERNEL void run_stored_head(const Problem<T>& problem, Group group, Index row, bool active, const T* distances,
+                                    T* weights) {
   const int classes = active ? int(problem.shape.classes) : 0;
   distances += row * classes, weights += row * classes;
   RowHead<T>(problem, group, row, active, distances).run([&](auto weight) {
-    group.each_quad(classes, [&](int first) { store_quad(weights, first, classes, weight(first, load_quad(distances, first, classes))); });
+    group.each_quad(classes, [&](int first) {
+      store_quad(weights, first, classes, weight(first, load_quad(distances, first, classes)));
+    });
   });
 }
 
@@ -34,23 +37,26 @@ struct StoredHeads {
 template <class T>
 struct DirectDistances {
   static constexpr int kRows = 4, kClasses = kWarp / kRows;
-  static constexpr Index kMostFusedClasses = 256, kClassRun = 2 * kClasses;
+  static constexpr Index kMaxFusedClasses = 256, kClassRun = 2 * kClasses;
   static constexpr Index kBusyWarps = 2048;
-  static constexpr Index kMostNarrow = 8;  // So few dimensions would leave most lanes idle.
+  static constexpr Index kMaxNarrow = 8;  // So few dimensions would leave most lanes idle.
 
   Problem<T> problem;
   T *distances, *weights;
-  bool with_heads = problem.shape.classes <= kMostFusedClasses;
+  bool with_heads = problem.shape.classes <= kMaxFusedClasses;
   Index row_tiles = ceil_div(problem.shape.queries, kRows);
   Index class_runs = with_heads ? 1 : ceil_div(problem.shape.classes, kClassRun);
   // With too few queries to fill the card, a whole block shares out one task's classes.
-  int warps = with_heads && problem.shape.classes > kClasses && problem.shape.episodes * row_tiles < kBusyWarps ? kBlockWarps : 1;
+  int warps = (with_heads && problem.shape.classes > kClasses && problem.shape.episodes * row_tiles < kBusyWarps)
+                  ? kBlockWarps
+                  : 1;
 
   Index blocks() const { return ceil_div(problem.shape.episodes * row_tiles * class_runs * warps, kBlockWarps); }
 
   LOWSHOT_KERNEL void operator()(Index block) const {
     const prototypes::Shape& shape = problem.shape;
-    const Index task = warps == 1 ? block * kBlockWarps + warp_rank() : block, episode = task / (row_tiles * class_runs);
+    const Index task = warps == 1 ? block * kBlockWarps + warp_rank() : block,
+                episode = task / (row_tiles * class_runs);
     if (episode >= shape.episodes) return;
     const Index first_query = task % row_tiles * kRows, first_row = episode * shape.queries + first_query;
     const Index first_class = with_heads ? warp_rank() % warps * kClasses : task / row_tiles % class_runs * kClassRun;
@@ -62,14 +68,17 @@ struct DirectDistances {
     for (Index c = first_class; c < end_class; c += warps * kClasses) {
       const T* prototypes = problem.prototypes + (episode * shape.classes + c) * shape.dimensions;
       const int classes = int(lesser<Index>(kClasses, end_class - c));
-      const T distance = shape.dimensions <= kMostNarrow
+      const T distance = shape.dimensions <= kMaxNarrow
                              ? one_pair(queries, lesser(own_row, rows - 1), prototypes, lesser(own_class, classes - 1))
                              : all_pairs(queries, rows, prototypes, classes);
-      if (own_row < rows && own_class < classes) distances[(first_row + own_row) * shape.classes + c + own_class] = distance;
+      if (own_row < rows && own_class < classes)
+        distances[(first_row + own_row) * shape.classes + c + own_class] = distance;
     }
     if (!with_heads) return;
-    if (warps == 1) sync_warp();
-    else sync_block();
+    if (warps == 1)
+      sync_warp();
+    else
+      sync_block();
     const Group head{warps == 1 ? kClasses : kWarp};
     const int head_row = warps == 1 ? own_row : warp_rank();
     run_stored_head(problem, head, first_row + head_row, head_row < rows, distances, weights);
@@ -110,8 +119,10 @@ struct DirectDistances {
       const T lower = sums[i], upper = sums[i + Kept];
       sums[i] = (is_upper ? upper : lower) + shuffle_xor(is_upper ? lower : upper, Kept);
     }
-    if constexpr (Kept == 1) return sums[0];
-    else return sum_to_own_lane<Kept / 2>(sums);
+    if constexpr (Kept == 1)
+      return sums[0];
+    else
+      return sum_to_own_lane<Kept / 2>(sums);
   }
 };
 

@@ -16,14 +16,15 @@ struct DirectGradient {
   static constexpr int kRows = 32 / sizeof(T);  // Each thread has a quad of dimensions in this many own rows.
   static constexpr Index kSharedBytes = kBlockThreads * kRows * sizeof(Quad<T>);
   static constexpr Index kBusyBlocks = 256;
-  static constexpr Index kShortSum = 16;         // So few others for each lane are never worth sharing out.
-  static constexpr Index kMostInOnePart = 2048;  // Up to here a further launch would cost more than it saves.
-  static constexpr Index kLongestSum = 2048;     // A longer float32 sum in one lane would lose digits.
+  static constexpr Index kShortSum = 16;        // So few others for each lane are never worth sharing out.
+  static constexpr Index kMaxInOnePart = 2048;  // Up to here a further launch would cost more than it saves.
+  static constexpr Index kLongestSum = 2048;    // A longer float32 sum in one lane would lose digits.
 
   Index episodes, owns, others, dimensions;
   Index own_stride, other_stride;  // in the weights
-  int lanes = greater(+kRows, lanes_for(ceil_div(dimensions, kQuad)));  // along the dimensions; the warp's other lanes take other rows
-  Index row_tiles = ceil_div(owns, kRows), column_tiles = ceil_div(dimensions, lanes * kQuad);
+  int lanes = greater(
+      +kRows, lanes_for(ceil_div(dimensions, kQuad)));  // along the dimensions; the warp's other lanes take other rows
+  Index row_tiles = ceil_div(owns, kRows), column_tiles = ceil_div(dimensions, (lanes * kQuad));
   Index tiles = episodes * row_tiles * column_tiles;
   int warps = warp_count();  // for one task
   Index parts = part_count();
@@ -43,8 +44,8 @@ struct DirectGradient {
   }
 
   Index part_count() const {
-    if (others <= kMostInOnePart || warps == 1) return 1;
-    const Index to_fill_the_card = lesser(ceil_div(others, kMostInOnePart / 4), ceil_div(2 * kBusyBlocks, tiles));
+    if (others <= kMaxInOnePart || warps == 1) return 1;
+    const Index to_fill_the_card = lesser(ceil_div(others, kMaxInOnePart / 4), ceil_div(2 * kBusyBlocks, tiles));
     return greater(to_fill_the_card, ceil_div(others, kLongestSum * kBlockWarps));
   }
 
@@ -87,17 +88,20 @@ struct DirectGradient {
   }
 
   // Own rows past the edge repeat the last one.
-  LOWSHOT_KERNEL void add_others(Quad<T> (&sums)[kRows], Index episode, Index part, Index first_own, int rows, int column) const {
+  LOWSHOT_KERNEL void add_others(Quad<T> (&sums)[kRows], Index episode, Index part, Index first_own, int rows,
+                                 int column) const {
     const int width = int(dimensions), step = warps * kWarp >> lowest_bit(lanes);
     Quad<T> mine[kRows];
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) mine[i] = load_quad(own + (episode * owns + first_own + lesser(i, rows - 1)) * dimensions, column, width);
+    for (int i = 0; i < kRows; ++i)
+      mine[i] = load_quad(own + (episode * owns + first_own + lesser(i, rows - 1)) * dimensions, column, width);
 
     const Index begin = parts == 1 ? 0 : others * part / parts, end = parts == 1 ? others : others * (part + 1) / parts;
     const int own_turn = lane_rank() >> lowest_bit(lanes);
     const Index first = begin + (Group{lanes}.place_in_block() & (step - 1)) - own_turn;  // the warp's first other
     const T* their_row = other + (episode * others + first) * dimensions;
-    const T* their_weights = weights + episode * owns * others + (first_own + lesser(lane_rank() % kRows, rows - 1)) * own_stride + first * other_stride;
+    const T* their_weights = weights + episode * owns * others +
+                             (first_own + lesser(lane_rank() % kRows, rows - 1)) * own_stride + first * other_stride;
 
     // Several others are loaded at once. A lane loads the weights of one own row, and shuffles hand them round.
     // Where the whole warp has the same others, one load fetches all their weights.
@@ -120,15 +124,18 @@ struct DirectGradient {
           if (n * step >= left) continue;
 #pragma unroll
           for (int i = 0; i < kRows; ++i) {
-            const T weight = is_wide ? shuffle(loaded[0], n * kRows + i) : shuffle(loaded[n], (lane_rank() & -kRows) + i);
+            const T weight =
+                is_wide ? shuffle(loaded[0], n * kRows + i) : shuffle(loaded[n], (lane_rank() & -kRows) + i);
             for (int k = 0; k < kQuad; ++k) sums[i][k] += weight * (mine[i][k] - positions[n][k]);
           }
         }
         their_row += kAtOnce * step * dimensions, their_weights += kAtOnce * step * other_stride;
       }
     };
-    if (lanes == kWarp) add_all(std::true_type{});
-    else add_all(std::false_type{});
+    if (lanes == kWarp)
+      add_all(std::true_type{});
+    else
+      add_all(std::false_type{});
   }
 
   // Warp i gets the block's total of own row i.
@@ -200,17 +207,18 @@ struct RoundSums {
 // Multiplies an array in place. A loss's upstream gradient is usually 1, and then nothing is touched.
 template <class T>
 struct Rescale {
-  static constexpr Index kMostBlocks = 2048;
+  static constexpr Index kMaxBlocks = 2048;
   const T* factor;
   T* values;
   Index size;
-  Index block_count = lesser(kMostBlocks, ceil_div(size, 4 * kBlockThreads));
+  Index block_count = lesser(kMaxBlocks, ceil_div(size, 4 * kBlockThreads));
 
   Index blocks() const { return block_count; }
   LOWSHOT_KERNEL void operator()(Index block) const {
     const T by = *factor;
     if (by == 1) return;
-    for (Index first = block * 4 * kBlockThreads + thread_rank(); first < size; first += block_count * 4 * kBlockThreads) {
+    for (Index first = block * 4 * kBlockThreads + thread_rank(); first < size;
+         first += block_count * 4 * kBlockThreads) {
       T loaded[4];
       for (int i = 0; i < 4; ++i) loaded[i] = first + i * kBlockThreads < size ? values[first + i * kBlockThreads] : 0;
       for (int i = 0; i < 4; ++i)

@@ -13,15 +13,22 @@ namespace lowshot::cuda {
 using prototypes::Head;
 using prototypes::Problem;
 
-inline Group group_for_classes(Index classes) { return {classes <= 1024 ? lanes_for(ceil_div(classes, kQuad)) : kBlockThreads}; }
+inline Group group_for_classes(Index classes) {
+  return {classes <= 1024 ? lanes_for(ceil_div(classes, kQuad)) : kBlockThreads};
+}
 
 template <class T>
 class RowHead {
  public:
   // A group past the last row passes `active` false. It then only takes part in the reductions.
   LOWSHOT_KERNEL RowHead(const Problem<T>& given, Group threads, Index row_index, bool active, const T* row_distances)
-      : problem(given), group(threads), row(active ? row_index : 0), classes(active ? int(given.shape.classes) : 0),
-        is_writer(active && threads.rank() == 0), distances(row_distances), scale(given.scale_at ? *given.scale_at : given.scale) {}
+      : problem(given),
+        group(threads),
+        row(active ? row_index : 0),
+        classes(active ? int(given.shape.classes) : 0),
+        is_writer(active && threads.rank() == 0),
+        distances(row_distances),
+        scale(given.scale_at ? *given.scale_at : given.scale) {}
 
   // In backward, calls use_weights(weight), where weight(first, their distances) gives a quad of weights.
   // Those past the last class are zero.
@@ -39,13 +46,16 @@ class RowHead {
       const T excess = group.sum(owns_label ? distances[label] - best : 0);
       const T mass = targets.is_stray(row, classes) ? T(NAN) : T(label >= 0), share = mass / (1 + rest);
       const T at_label = excess == 0 ? -rest * share : power_of_two(-excess * exponent_scale()) * share - 1;
-      auto by_logit = [&](int first, Quad<T> own) { return make_quad([&](int i) { return first + i == label ? at_label : term(own[i]) * share; }); };
+      auto by_logit = [&](int first, Quad<T> own) {
+        return make_quad([&](int i) { return first + i == label ? at_label : term(own[i]) * share; });
+      };
       return weigh(by_logit, mass, excess, use_weights);
     }
     const bool is_ignored = is_loss && targets.is_ignored(row);
     auto target = [&](int first) {
       if (!is_loss) return load_quad(problem.upstream + row * classes, first, classes);
-      return make_quad([&](int i) { return is_ignored || first + i >= classes ? T(0) : targets.at(row, first + i, classes); });
+      return make_quad(
+          [&](int i) { return is_ignored || first + i >= classes ? T(0) : targets.at(row, first + i, classes); });
     };
     T mass = 0, excess = 0;
     if (problem.head != Head::logits) {
@@ -61,7 +71,8 @@ class RowHead {
       const Quad<T> shares = target(first);
       return make_quad([&](int i) {
         if (problem.head == Head::logits) return -shares[i];
-        return own[i] == best ? (mass - shares[i] - shares[i] * rest) * inverse_total : term(own[i]) * mass * inverse_total - shares[i];
+        return own[i] == best ? (mass - shares[i] - shares[i] * rest) * inverse_total
+                              : term(own[i]) * mass * inverse_total - shares[i];
       });
     };
     weigh(by_logit, mass, excess, use_weights);
@@ -100,10 +111,12 @@ class RowHead {
     const T sign = scale < 0 ? -1 : 1;
     T least = INFINITY, sum = 0, ties = 0;
     each_class([&](int, T distance) { least = fmin(least, sign * distance); });
-    best = sign * group.least(least);
+    best = sign * group.minimum(least);
     each_class([&](int, T distance) {
-      if (distance - best == 0) ties += 1;
-      else sum += term(distance);
+      if (distance - best == 0)
+        ties += 1;
+      else
+        sum += term(distance);
     });
     rest = group.sum(sum) + (group.sum(ties) - 1);
   }
@@ -117,12 +130,14 @@ class RowHead {
     });
   }
 
-  // For the loss -sum_c target[c] score[c]. The scores' backward is minus that, with the upstream gradient as the target.
-  // `by_logit` gives its derivatives. `mass` is the targets' sum, and `excess` their product with the distances beyond the best.
+  // For the loss -sum_c target[c] score[c]. The scores' backward is minus that, with the upstream gradient as the
+  // target. `by_logit` gives its derivatives. `mass` is the targets' sum, and `excess` their product with the distances
+  // beyond the best.
   template <class ByLogit, class UseWeights>
   LOWSHOT_KERNEL void weigh(ByLogit by_logit, T mass, T excess, UseWeights use_weights) const {
     const bool is_loss = problem.head == Head::cross_entropy;
-    if (is_loss && is_writer && problem.out) problem.out[row] = problem.targets.is_ignored(row) ? 0 : scale * excess + mass * log1p(rest);
+    if (is_loss && is_writer && problem.out)
+      problem.out[row] = problem.targets.is_ignored(row) ? 0 : scale * excess + mass * log1p(rest);
     if (!problem.query_gradient) return;
 
     const T upstream = !is_loss ? -1 : problem.upstream ? problem.upstream[row] : 1;
@@ -154,8 +169,8 @@ class RowHead {
         const bool is_later = key > last_key || (key == last_key && c > last_class);
         if (is_later && (key < own_key || own_class == INT32_MAX)) own_key = key, own_class = c;
       });
-      last_key = group.least(own_key);
-      last_class = group.least(own_key == last_key ? own_class : INT32_MAX);
+      last_key = group.minimum(own_key);
+      last_class = group.minimum(own_key == last_key ? own_class : INT32_MAX);
       if (classes > 0 && own_class == last_class) {
         problem.out[row * problem.k + place] = distances[own_class];
         problem.nearest[row * problem.k + place] = own_class;

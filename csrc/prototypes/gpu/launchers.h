@@ -43,7 +43,8 @@ template <class T>
 struct SplitRoute {
   using Problem = prototypes::Problem<T>;
   static Index workspace_bytes(const prototypes::Shape& shape, Chunk chunk, bool gradients);
-  static void run(SplitStep step, const Problem& problem, Chunk chunk, const SplitArrays& arrays, char* workspace, Stream stream);
+  static void run(SplitStep step, const Problem& problem, Chunk chunk, const SplitArrays& arrays, char* workspace,
+                  Stream stream);
 };
 
 // `shares` is [episodes, classes]: one over each class's count, which forward writes and backward reads.

@@ -42,7 +42,7 @@ struct MeansByScan {
   T* shares;
   ClassSums sums;
   Group columns{lanes_for(ceil_div(problem.dimensions, kQuad))};  // The warp's other lanes take other rows.
-  Index tiles = ceil_div(problem.dimensions, kQuad * columns.lanes);
+  Index tiles = ceil_div(problem.dimensions, (kQuad * columns.lanes));
   Index run = sums.data ? lesser<Index>(kLongestRun, problem.classes * kWarp * kWarp / columns.lanes) : problem.rows;
   Index runs = sums.data ? ceil_div(problem.rows, run) : 1;
 
@@ -82,13 +82,15 @@ struct MeansByScan {
   }
 
   // Returns how many there are.
-  LOWSHOT_KERNEL int list_members(const Index* labels, int size, Index own_class, short* members, bool& saw_stray) const {
+  LOWSHOT_KERNEL int list_members(const Index* labels, int size, Index own_class, short* members,
+                                  bool& saw_stray) const {
     int found = 0;
     sync_warp();
     LOWSHOT_ROLLED
     for (int first = lane_rank(); first - lane_rank() < size; first += kAtOnce * kWarp) {
       Index loaded[kAtOnce];
-      for (int n = 0; n < kAtOnce; ++n) loaded[n] = first + n * kWarp < size ? read_only(labels + first + n * kWarp) : 0;
+      for (int n = 0; n < kAtOnce; ++n)
+        loaded[n] = first + n * kWarp < size ? read_only(labels + first + n * kWarp) : 0;
       for (int n = 0; n < kAtOnce; ++n) {
         saw_stray |= loaded[n] < 0 || loaded[n] >= problem.classes;
         const bool is_member = loaded[n] == own_class && first + n * kWarp < size;
@@ -101,13 +103,15 @@ struct MeansByScan {
     return found;
   }
 
-  LOWSHOT_KERNEL void add_members(const T* rows, const short* members, int count, int column, Quad<double>& total) const {
+  LOWSHOT_KERNEL void add_members(const T* rows, const short* members, int count, int column,
+                                  Quad<double>& total) const {
     const int width = int(problem.dimensions), step = kWarp / columns.lanes;
     LOWSHOT_ROLLED
     for (int first = lane_rank() / columns.lanes; first < count; first += kAtOnce * step) {
       Quad<T> loaded[kAtOnce] = {};
       for (int n = 0; n < kAtOnce; ++n)
-        if (first + n * step < count) loaded[n] = load_quad(rows + Index(members[first + n * step]) * width, column, width);
+        if (first + n * step < count)
+          loaded[n] = load_quad(rows + Index(members[first + n * step]) * width, column, width);
       for (int n = 0; n < kAtOnce; ++n)
         for (int k = 0; k < kQuad; ++k) total[k] += loaded[n][k];
     }
@@ -142,7 +146,8 @@ struct DivideSums {
   LOWSHOT_KERNEL void operator()(Index cell) const {
     const Index dimensions = problem.dimensions, mean = cell / dimensions, column = cell % dimensions;
     const Index episode = mean / problem.classes, c = mean % problem.classes;
-    const double share = share_for(sums.total(episode, c, dimensions), sums.total(episode, problem.classes, dimensions) > 0);
+    const double share =
+        share_for(sums.total(episode, c, dimensions), sums.total(episode, problem.classes, dimensions) > 0);
     if (column == 0) shares[mean] = T(share);
     problem.out[cell] = T(sums.total(episode, c, column) * share);
   }
@@ -175,14 +180,17 @@ struct SpreadGradient {
 
 template <class T>
 void ClassMeans<T>::forward(const Means& problem, T* shares, double* scratch, Index copies, Stream stream) {
-  constexpr Index kMostScannedClasses = 64;
+  constexpr Index kMaxScannedClasses = 64;
   const ClassSums sums{scratch, copies, problem.episodes, problem.classes, problem.dimensions};
   const MeansByScan<T> scan{problem, shares, sums};
   if (!scratch) return launch(scan, stream, scan.kSharedBytes);
   launch(elementwise(sums.size(), SetToZero{scratch}), stream);
-  if (problem.classes <= kMostScannedClasses) launch(scan, stream, scan.kSharedBytes);
-  else launch(AddRows<T>{problem, sums}, stream);
-  launch(elementwise(problem.episodes * problem.classes * problem.dimensions, DivideSums<T>{problem, sums, shares}), stream);
+  if (problem.classes <= kMaxScannedClasses)
+    launch(scan, stream, scan.kSharedBytes);
+  else
+    launch(AddRows<T>{problem, sums}, stream);
+  launch(elementwise(problem.episodes * problem.classes * problem.dimensions, DivideSums<T>{problem, sums, shares}),
+         stream);
 }
 
 template <class T>

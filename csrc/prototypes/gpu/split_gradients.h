@@ -43,13 +43,18 @@ struct QueryGradients {
     struct Loaded {
       Quad<T> position, pull;
     };
-    auto load = [&](int first) { return Loaded{load_quad(query, first, dimensions), load_quad(pulls, first, dimensions)}; };
+    auto load = [&](int first) {
+      return Loaded{load_quad(query, first, dimensions), load_quad(pulls, first, dimensions)};
+    };
     warp.each_loaded_quad<2>(width, load, [&](int first, Loaded loaded) {
       const Quad<T> middle = load_quad(centre, first, dimensions);
       const Quad<T> centred = make_quad([&](int k) { return loaded.position[k] - middle[k]; });
       const Quad<T> close = load_quad(gradient, first, weights.has_close_pairs ? dimensions : 0);
-      store_quad(gradient, first, dimensions, make_quad([&](int k) { return (weights.mass * centred[k] - loaded.pull[k] * unit + close[k]) * share; }));
-      Split<T>::store(weighted + first, width, kLowSecond, make_quad([&](int k) { return first + k == dimensions ? one : centred[k] * factor; }));
+      store_quad(gradient, first, dimensions, make_quad([&](int k) {
+                   return (weights.mass * centred[k] - loaded.pull[k] * unit + close[k]) * share;
+                 }));
+      Split<T>::store(weighted + first, width, kLowSecond,
+                      make_quad([&](int k) { return first + k == dimensions ? one : centred[k] * factor; }));
     });
   }
 };
@@ -67,7 +72,8 @@ struct PrototypeGradients {
     const Index dimensions = problem.shape.dimensions, prototype = cell / dimensions, k = cell % dimensions;
     const Index episode = prototype / problem.shape.classes, c = prototype % problem.shape.classes;
     const Index piece_size = arrays.padded_classes * arrays.weighted_width;
-    const T* pulls = static_cast<const T*>(arrays.class_pulls) + episode * arrays.pieces * piece_size + c * arrays.weighted_width;
+    const T* pulls =
+        static_cast<const T*>(arrays.class_pulls) + episode * arrays.pieces * piece_size + c * arrays.weighted_width;
     double pull = 0, mass = 0;
 #pragma unroll 8
     for (Index piece = 0; piece < arrays.pieces; ++piece) {
@@ -80,8 +86,10 @@ struct PrototypeGradients {
     mass = ldexp(mass, peaks.weight - Split<T>::kTopExponent - own_exponent);
     const double centred = double(problem.prototypes[cell]) - work.centres[episode * dimensions + k];
     const double sum = work.class_sums[cell] + (mass * centred - pull);
-    if (ends_episode) problem.prototype_gradient[cell] = T(sum * share_of<double>(denominator));
-    else work.class_sums[cell] = sum;
+    if (ends_episode)
+      problem.prototype_gradient[cell] = T(sum * share_of<double>(denominator));
+    else
+      work.class_sums[cell] = sum;
   }
 };
 

@@ -12,7 +12,7 @@ template <class T>
 struct SplitHeads {
   using Stored = typename Split<T>::Stored;
   static constexpr T kCloseShare = T(1) / 4;  // of |q|^2 + |p|^2
-  static constexpr Index kMostShared = 47 << 10;
+  static constexpr Index kMaxShared = 47 << 10;
 
   Problem<T> problem;
   SplitArrays arrays;
@@ -22,7 +22,7 @@ struct SplitHeads {
   Index padded_rows = problem.query_gradient ? arrays.pieces * arrays.piece_rows : problem.shape.queries;
   Index row_bytes = arrays.padded_classes * sizeof(T);
   // The head passes over a row several times. One that is too long for shared memory overwrites its products.
-  bool fits_shared = arrays.products && group.per_block() * row_bytes <= kMostShared;
+  bool fits_shared = arrays.products && group.per_block() * row_bytes <= kMaxShared;
 
   Index blocks() const { return ceil_div(problem.shape.episodes * padded_rows, group.per_block()); }
   Index shared_bytes() const { return Group::kSharedBytes + (fits_shared ? group.per_block() * row_bytes : 0); }
@@ -46,13 +46,19 @@ struct SplitHeads {
     const prototypes::Shape& shape = problem.shape;
     const Index padded_row = group.number(block), episode = padded_row / padded_rows, width = arrays.padded_classes;
     if (episode >= shape.episodes) return;
-    Stored* weights = arrays.weights ? static_cast<Stored*>(arrays.weights) + padded_row * Split<T>::kPlanes * width : nullptr;
+    Stored* weights =
+        arrays.weights ? static_cast<Stored*>(arrays.weights) + padded_row * Split<T>::kPlanes * width : nullptr;
     const Index place = padded_row - episode * padded_rows;
-    if (place >= shape.queries) return group.each_quad(int(width), [&](int first) { Split<T>::store(weights + first, width, kLowFirst, {}); });
+    if (place >= shape.queries)
+      return group.each_quad(int(width), [&](int first) { Split<T>::store(weights + first, width, kLowFirst, {}); });
 
     const Index row = episode * shape.queries + place;
-    const Query query{episode, row, work.query_scales.norms[row], work.query_scales.units[row],
-                      work.prototype_scales.norms + episode * width, work.prototype_scales.units + episode * width};
+    const Query query{episode,
+                      row,
+                      work.query_scales.norms[row],
+                      work.query_scales.units[row],
+                      work.prototype_scales.norms + episode * width,
+                      work.prototype_scales.units + episode * width};
     // Backward from kept distances has to find out for itself whether any pair is close.
     bool may_be_close = true;
     const T* distances = problem.distances + row * shape.classes;
@@ -63,7 +69,9 @@ struct SplitHeads {
       may_be_close = weights && close_pairs > 0;
       if (weights && problem.head != Head::logits) may_be_close &= group.sum(lane_rank() == 0 ? close_pairs : 0) > 1;
     }
-    RowHead<T>(problem, group, row, true, distances).run([&](auto weight) { store_weights(query, distances, may_be_close, weight, weights); });
+    RowHead<T>(problem, group, row, true, distances).run([&](auto weight) {
+      store_weights(query, distances, may_be_close, weight, weights);
+    });
   }
 
   // Calls body(c, owner) with the whole warp for each close class, where lane `owner` has class c in its quads.
@@ -71,7 +79,8 @@ struct SplitHeads {
   template <class Body>
   LOWSHOT_KERNEL void each_close_pair(const Query& query, const T* distances, int begin, int end, Body body) const {
     const int classes = int(problem.shape.classes);
-    for (int first = kQuad * (group.rank() - lane_rank()) + begin; first < lesser(classes, end); first += kQuad * group.lanes) {
+    for (int first = kQuad * (group.rank() - lane_rank()) + begin; first < lesser(classes, end);
+         first += kQuad * group.lanes) {
       const int own = first + kQuad * lane_rank();
       unsigned mine = 0;
       if (own < classes) {
@@ -80,13 +89,18 @@ struct SplitHeads {
       }
       for (unsigned owners = ballot(mine); owners; owners &= owners - 1) {
         const int owner = lowest_bit(owners);
-        for (unsigned theirs = shuffle(mine, owner); theirs; theirs &= theirs - 1) body(first + kQuad * owner + lowest_bit(theirs), owner);
+        for (unsigned theirs = shuffle(mine, owner); theirs; theirs &= theirs - 1)
+          body(first + kQuad * owner + lowest_bit(theirs), owner);
       }
     }
   }
 
-  LOWSHOT_KERNEL const T* query_row(const Query& query) const { return problem.queries + query.row * problem.shape.dimensions; }
-  LOWSHOT_KERNEL Index prototype_at(const Query& query, int c) const { return (query.episode * problem.shape.classes + c) * problem.shape.dimensions; }
+  LOWSHOT_KERNEL const T* query_row(const Query& query) const {
+    return problem.queries + query.row * problem.shape.dimensions;
+  }
+  LOWSHOT_KERNEL Index prototype_at(const Query& query, int c) const {
+    return (query.episode * problem.shape.classes + c) * problem.shape.dimensions;
+  }
 
   LOWSHOT_KERNEL T direct_distance(const Query& query, int c) const {
     const int dimensions = int(problem.shape.dimensions);
@@ -104,7 +118,9 @@ struct SplitHeads {
   LOWSHOT_KERNEL const T* find_distances(const Query& query, int& close_pairs) const {
     const int classes = int(problem.shape.classes);
     T* products = static_cast<T*>(arrays.products) + query.row * arrays.padded_classes;
-    T* distances = fits_shared ? reinterpret_cast<T*>(shared_memory() + Group::kSharedBytes + group.place_in_block() * row_bytes) : products;
+    T* distances =
+        fits_shared ? reinterpret_cast<T*>(shared_memory() + Group::kSharedBytes + group.place_in_block() * row_bytes)
+                    : products;
     const T factor = -2 * query.unit;
     int first_close = classes, last_close = 0;
     auto load = [&](int first) { return quad_at(products + first); };
@@ -117,7 +133,8 @@ struct SplitHeads {
     });
     if (ballot(first_close < classes)) {
       const Group warp{kWarp};
-      const int step = kQuad * group.lanes, begin = warp.least(first_close) & -step, end = warp.most(last_close) + 1;
+      const int step = kQuad * group.lanes, begin = warp.minimum(first_close) & -step,
+                end = warp.maximum(last_close) + 1;
       each_close_pair(query, distances, begin, end, [&](int c, int owner) {
         const T distance = direct_distance(query, c);
         if (lane_rank() == owner) distances[c] = distance;
@@ -125,13 +142,16 @@ struct SplitHeads {
       });
     }
     if (problem.distances)
-      group.each_quad(classes, [&](int first) { store_quad(problem.distances + query.row * classes, first, classes, quad_at(distances + first)); });
+      group.each_quad(classes, [&](int first) {
+        store_quad(problem.distances + query.row * classes, first, classes, quad_at(distances + first));
+      });
     return distances;
   }
 
   // A stored weight includes its prototype's unit, and is zero for a close pair.
   template <class Weight>
-  LOWSHOT_KERNEL void store_weights(const Query& query, const T* distances, bool may_be_close, Weight weight, Stored* out) const {
+  LOWSHOT_KERNEL void store_weights(const Query& query, const T* distances, bool may_be_close, Weight weight,
+                                    Stored* out) const {
     const int classes = int(problem.shape.classes);
     int any_close = 0;
     auto far_weights = [&](int first) {
@@ -163,8 +183,8 @@ struct SplitHeads {
       if (kept) quad_at(kept + first) = values;
     });
     mass = group.sum(mass);
-    const bool has_close_pairs = group.most(any_close);
-    const int exponent = Split<T>::unit_exponent(group.most(largest));
+    const bool has_close_pairs = group.maximum(any_close);
+    const int exponent = Split<T>::unit_exponent(group.maximum(largest));
     if (group.rank() == 0) {
       work.row_weights[query.row] = {mass, exponent + peak, has_close_pairs};
       const int weighted_query = exponent + peak + ilogb(query.unit);
@@ -175,7 +195,8 @@ struct SplitHeads {
     const T factor = ldexp(T(1), -exponent);
     group.each_quad(int(arrays.padded_classes), [&](int first) {
       const Quad<T> values = first >= classes ? Quad<T>{} : kept ? quad_at(kept + first) : with_units(first);
-      Split<T>::store(out + first, arrays.padded_classes, kLowFirst, make_quad([&](int i) { return values[i] * factor; }));
+      Split<T>::store(out + first, arrays.padded_classes, kLowFirst,
+                      make_quad([&](int i) { return values[i] * factor; }));
     });
     if (has_close_pairs) add_close_pairs(query, distances, may_be_close, weight);
   }
@@ -200,8 +221,10 @@ struct SplitHeads {
       const Index at = prototype_at(query, c);
       Group{kWarp}.each(int(dimensions), [&](int k) {
         const T pull = value * (read_only(query_row(query) + k) - read_only(problem.prototypes + at + k));
-        if (is_alone) gradient[k] += pull;
-        else atomic_add(gradient + k, pull);
+        if (is_alone)
+          gradient[k] += pull;
+        else
+          atomic_add(gradient + k, pull);
         atomic_add(work.class_sums + at + k, -double(pull));
       });
     });

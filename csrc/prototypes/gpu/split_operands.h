@@ -26,13 +26,13 @@ struct Split {
   static constexpr int kPlanes = kHalves ? 3 : 1;
   // The largest value goes just below 2^15, which leaves the low halves as many digits as can be.
   static constexpr int kTopExponent = kHalves ? 14 : 0;
-  static constexpr int kLeastExponent = -110;  // Below this, a scale would overflow float32.
+  static constexpr int kMinExponent = -110;  // Below this, a scale would overflow float32.
   using Stored = std::conditional_t<kHalves, Half, T>;
 
   // Values up to `largest` are stored in units of 2 to this power.
   LOWSHOT_KERNEL static int unit_exponent(T largest) {
     if (!kHalves || !(largest < INFINITY)) return 0;
-    return greater(ilogb(greater(largest, T(1e-37))), +kLeastExponent) - kTopExponent;
+    return greater(ilogb(greater(largest, T(1e-37))), +kMinExponent) - kTopExponent;
   }
 
   LOWSHOT_KERNEL static void store(Stored* to, Index plane_stride, LowPlane low_plane, Quad<T> values) {
@@ -118,7 +118,7 @@ struct CentredRows {
       for (int k = 0; k < kQuad; ++k) squares += values[k] * values[k], largest = fmax(largest, fabs(values[k]));
     });
     norm = Group{kWarp}.sum(squares);
-    exponent = Split<T>::unit_exponent(Group{kWarp}.most(largest));
+    exponent = Split<T>::unit_exponent(Group{kWarp}.maximum(largest));
   }
 };
 
@@ -143,7 +143,7 @@ template <class T>
 struct SplitRows {
   using Stored = typename Split<T>::Stored;
   // A prototype's unit goes into its weights, which must still fit float16 beside the other prototypes'.
-  static constexpr int kMostBelowPeak = 14;
+  static constexpr int kMaxBelowPeak = 14;
   CentredRows<T> rows;
   Index padded_count, padded_dimensions;
   LowPlane low_plane;
@@ -154,12 +154,13 @@ struct SplitRows {
 
   Index blocks() const { return ceil_div(rows.episodes * padded_count, kBlockWarps); }
   LOWSHOT_KERNEL void operator()(Index block) const {
-    const Index padded_row = Group{kWarp}.number(block), episode = padded_row / padded_count, i = padded_row % padded_count;
+    const Index padded_row = Group{kWarp}.number(block), episode = padded_row / padded_count,
+                i = padded_row % padded_count;
     if (episode >= rows.episodes) return;
     T norm;
     int exponent;
     rows.measure(episode, i, norm, exponent);
-    if (peaks) exponent = greater(exponent, peaks[episode].prototype - kMostBelowPeak);
+    if (peaks) exponent = greater(exponent, peaks[episode].prototype - kMaxBelowPeak);
     if (lane_rank() == 0) scales.norms[padded_row] = norm, scales.units[padded_row] = ldexp(T(1), exponent);
 
     const T factor = ldexp(T(1), -exponent);
@@ -170,7 +171,8 @@ struct SplitRows {
     };
     constexpr int kPlanes = Split<T>::kPlanes;
     if (by_row) write(by_row + padded_row * kPlanes * padded_dimensions, padded_dimensions);
-    if (by_plane) write(by_plane + (episode * kPlanes * padded_count + i) * padded_dimensions, padded_count * padded_dimensions);
+    if (by_plane)
+      write(by_plane + (episode * kPlanes * padded_count + i) * padded_dimensions, padded_count * padded_dimensions);
   }
 };
 

@@ -15,7 +15,8 @@ LOWSHOT_KERNEL double sum_rows(const Value* values, Index rows, Term term) {
   for (Index first = thread_rank(); first < rows; first += kAtOnce * kBlockThreads) {
     const int left = int(lesser<Index>(rows - first, kAtOnce * kBlockThreads));
     Value loaded[kAtOnce];
-    for (int i = 0; i < kAtOnce; ++i) loaded[i] = i * kBlockThreads < left ? read_only(values + first + i * kBlockThreads) : 0;
+    for (int i = 0; i < kAtOnce; ++i)
+      loaded[i] = i * kBlockThreads < left ? read_only(values + first + i * kBlockThreads) : 0;
     for (int i = 0; i < kAtOnce; ++i) sum += i * kBlockThreads < left ? term(loaded[i]) : 0;
   }
   return Group{kBlockThreads}.sum(sum);
@@ -31,7 +32,8 @@ struct FindDenominator {
   Index blocks() const { return wanted; }
   LOWSHOT_KERNEL void operator()(Index) const {
     double count = targets.mean ? rows : 1;
-    if (targets.mean && targets.labels) count = sum_rows(targets.labels, rows, [&](Index label) { return targets.count(label, classes); });
+    if (targets.mean && targets.labels)
+      count = sum_rows(targets.labels, rows, [&](Index label) { return targets.count(label, classes); });
     if (thread_rank() == 0) *denominator = count;
   }
 };
@@ -58,7 +60,9 @@ struct AddUpRows {
 };
 
 template <class T>
-LOWSHOT_KERNEL T share_of(const double* denominator) { return denominator ? T(prototypes::gradient_share(*denominator)) : 1; }
+LOWSHOT_KERNEL T share_of(const double* denominator) {
+  return denominator ? T(prototypes::gradient_share(*denominator)) : 1;
+}
 
 template <class T>
 class Totals {
@@ -100,7 +104,9 @@ class Totals {
     return {whole.shape.rows(), losses, scale_terms, denominator(whole), whole.total, whole.scale_gradient};
   }
 
-  static bool ends_episode(const Problem<T>& whole, Chunk chunk) { return chunk.first_query + chunk.queries == whole.shape.queries; }
+  static bool ends_episode(const Problem<T>& whole, Chunk chunk) {
+    return chunk.first_query + chunk.queries == whole.shape.queries;
+  }
 
  private:
   T *losses, *scale_terms;

@@ -8,14 +8,15 @@ from torch import Tensor
 
 from lowshot_ext._derivatives import first_order_only, first_order_result
 from lowshot_ext._precision import product
-from lowshot_ext.ops.covariance.pairs import Pairs, Side
+from lowshot_ext.ops.covariance.arguments import Pairs, Side
 
 # Eigenvalues below these shares of the traces are rounding, as in csrc/covariance/distance.h.
-_GRAM_NOISE, _COVARIANCE_NOISE = 2e-9, 1e-14
-_MOST_SOLVED_AT_ONCE = 1024
+_GRAM_NOISE = 2e-9
+_COVARIANCE_NOISE = 1e-14
+_MAX_SOLVED_AT_ONCE = 1024
 
 
-def centred(rows: Tensor, mask: Tensor | None) -> Tensor:
+def _centred(rows: Tensor, mask: Tensor | None) -> Tensor:
     """Rows z in float64 with z' z as their covariance. Masked rows are zero."""
     rows = rows.double()
     if mask is None:
@@ -28,26 +29,31 @@ def centred(rows: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def covariance(rows: Side) -> Tensor:
-    """A shared offset is taken off first, which is exact, so that the mean of what is left rounds finely."""
-    x, valid = rows.data, None if rows.mask is None else rows.mask[..., None]
-    if valid is None:
-        nearly = x - x.detach()[:, :1]
-        z, count = nearly - nearly.mean(-2, keepdim=True), x.shape[-2]
-        return product(z.mT, z) / count
-    counts = valid.sum(-2, keepdim=True).clamp(min=1)
-    nearly = (x - x.detach().where(valid, 0).sum(-2, keepdim=True) / counts).where(valid, 0)
-    z = (nearly - nearly.sum(-2, keepdim=True) / counts).where(valid, 0)
-    return product(z.mT, z) / counts
+    """[*batch, D, D]. A shared offset is taken off first, which is exact, so that the mean of the rest rounds less."""
+    x = rows.data
+    if rows.mask is None:
+        shifted = x - x.detach()[:, :1]
+        centred = shifted - shifted.mean(-2, keepdim=True)
+        matrices = product(centred.mT, centred) / x.shape[-2]
+    else:
+        valid = rows.mask[..., None]
+        counts = valid.sum(-2, keepdim=True).clamp(min=1)
+        shifted = (x - x.detach().where(valid, 0).sum(-2, keepdim=True) / counts).where(valid, 0)
+        centred = (shifted - shifted.sum(-2, keepdim=True) / counts).where(valid, 0)
+        matrices = product(centred.mT, centred) / counts
+    return matrices.view(*rows.batch, x.shape[-1], x.shape[-1])
 
 
 def _in_batches(solve: Callable[[Tensor], Any], matrices: Tensor) -> list[Tensor]:
     """cuSOLVER's workspace grows with the batch whatever the matrices' size, and it fails on tens of thousands."""
-    if matrices.is_cpu or matrices.shape[0] <= _MOST_SOLVED_AT_ONCE:
+    if matrices.is_cpu or matrices.shape[0] <= _MAX_SOLVED_AT_ONCE:
         return list(solve(matrices))
-    return [torch.cat(parts) for parts in zip(*map(solve, matrices.split(_MOST_SOLVED_AT_ONCE)), strict=True)]
+    solutions = [solve(batch) for batch in matrices.split(_MAX_SOLVED_AT_ONCE)]
+    return [torch.cat(parts) for parts in zip(*solutions, strict=True)]
 
 
 def _per_pair(sets: Tensor, chosen: Tensor | None) -> Tensor:
+    """The set of each pair, or NaN for an index that is out of range."""
     if chosen is None:
         return sets
     safe = chosen.clamp(0, sets.shape[0] - 1)
@@ -57,28 +63,33 @@ def _per_pair(sets: Tensor, chosen: Tensor | None) -> Tensor:
 def _signed_axes(left: Tensor, right: Tensor, pairs: Pairs) -> tuple[Tensor, Tensor]:
     """The top eigenvectors [P, D, m] of each difference, and their signs: 0 for rounding, NaN for bad input."""
     finite = (left.sum((1, 2)) + right.sum((1, 2))).isfinite()[:, None]
-    left, right = left.where(finite[..., None], 0), right.where(finite[..., None], 0)
-    rows, traces, basis = left.shape[1], right.square().sum((1, 2))[:, None], None
+    left = left.where(finite[..., None], 0)
+    right = right.where(finite[..., None], 0)
+    left_rows = left.shape[1]
+    traces = right.square().sum((1, 2))[:, None]
+    basis = None
     if pairs.left_is_matrix:
         difference = (left + left.mT) / 2
     else:
         traces = traces + left.square().sum((1, 2))[:, None]
-        if rows + right.shape[1] < left.shape[2]:
+        if left_rows + right.shape[1] < left.shape[2]:
+            # Few rows span a small space, and the eigenproblem is solved in that.
             basis, reduced = torch.linalg.qr(torch.cat([left, right], 1).mT)
-            left, right = reduced.mT[:, :rows], reduced.mT[:, rows:]
+            left = reduced.mT[:, :left_rows]
+            right = reduced.mT[:, left_rows:]
         difference = left.mT @ left
     values, vectors = _in_batches(torch.linalg.eigh, difference - right.mT @ right)
-    sizes, top = values.abs().topk(min(pairs.rank, values.shape[1]))
+    magnitudes, top = values.abs().topk(min(pairs.rank, values.shape[1]))
 
     noise = traces * (_COVARIANCE_NOISE if basis is None else _GRAM_NOISE)
     if pairs.left_is_matrix:
-        size = sizes[:, :1]
+        size = magnitudes[:, :1]
         if right.shape[1]:
             gram = right @ right.mT if right.shape[1] < right.shape[2] else right.mT @ right
             (spectrum,) = _in_batches(lambda part: [torch.linalg.eigvalsh(part)], gram)
             size = size.maximum(2 * spectrum[:, -1:])
         noise = noise.maximum(pairs.matrix_noise * size)
-    signs = (values.gather(1, top).sign() * (sizes > noise)).where(finite, torch.nan)
+    signs = (values.gather(1, top).sign() * (magnitudes > noise)).where(finite, torch.nan)
     axes = vectors.gather(2, top[:, None].expand(-1, vectors.shape[1], -1))
     return axes if basis is None else basis @ axes, signs
 
@@ -87,9 +98,11 @@ def distances(pairs: Pairs) -> Tensor:
     """With the axes held fixed, the distance is a quadratic whose gradient is the truncated-SVD one."""
     left = first_order_only(pairs.left.data, pairs.right.data)
     right = first_order_only(pairs.right.data, pairs.left.data)
-    left = _per_pair(left.double() if pairs.left_is_matrix else centred(left, pairs.left.mask), pairs.left.chosen)
-    right = _per_pair(centred(right, pairs.right.mask), pairs.right.chosen)
+    left = _per_pair(left.double() if pairs.left_is_matrix else _centred(left, pairs.left.mask), pairs.left.chosen)
+    right = _per_pair(_centred(right, pairs.right.mask), pairs.right.chosen)
     axes, signs = _signed_axes(left.detach(), right.detach(), pairs)
-    image = left @ axes
-    spread = (image * (axes if pairs.left_is_matrix else image)).sum(1) - (right @ axes).square().sum(1)
-    return first_order_result((signs * spread).sum(1)).to(pairs.left.data.dtype).view(pairs.batch)
+    left_image = left @ axes
+    left_variances = (left_image * (axes if pairs.left_is_matrix else left_image)).sum(1)
+    right_variances = (right @ axes).square().sum(1)
+    values = (signs * (left_variances - right_variances)).sum(1)
+    return first_order_result(values).to(pairs.left.data.dtype).view(pairs.batch)

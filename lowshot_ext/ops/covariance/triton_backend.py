@@ -11,13 +11,15 @@ from torch import Tensor
 from lowshot_ext._kernel import kernel
 from lowshot_ext._native import dense, dense_or_none
 from lowshot_ext._triton import RepeatedLaunch, aligned, dot, entry, load_tile, store_tile, tile_count, tile_of
-from lowshot_ext.ops.covariance.native import matrix_outputs
+from lowshot_ext.ops.covariance.native_backend import matrix_gradient, matrix_outputs
 
-_TILE, _STEP = 64, 32
+_TILE = 64  # the side of the block of a product that one program computes
+_STEP = 32  # how many terms of its sums it adds at a time
 
 
 @triton.jit
 def _valid(mask: tl.tensor, first: tl.tensor, i: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Whether rows i exist and count, in the set whose mask starts at `first`."""
     valid = i < rows
     if mask is not None:
         valid = tl.load(mask + first + i, valid, 0) != 0
@@ -29,16 +31,18 @@ def _centre(
     x: tl.tensor, mask: tl.tensor, out: tl.tensor, rows: tl.int32, dimensions: tl.int32, TILE: tl.constexpr
 ) -> None:
     """A program owns some columns of one set."""
-    which, _, j = tile_of(1, dimensions, 1, TILE // 2)
-    first = which * rows
-    sums, counts = tl.zeros((TILE, TILE // 2), tl.float64), tl.zeros((TILE,), tl.int32)
+    set_index, _, j = tile_of(1, dimensions, 1, TILE // 2)
+    first = set_index * rows
+    sums = tl.zeros((TILE, TILE // 2), tl.float64)
+    counts = tl.zeros((TILE,), tl.int32)
     for start in range(0, rows, TILE):
         i = start + tl.arange(0, TILE)
         valid = _valid(mask, first, i, rows)
         sums += tl.where(valid[:, None], load_tile(x + first * dimensions, i, j, rows, dimensions), 0).to(tl.float64)
         counts += valid.to(tl.int32)
     count = tl.maximum(tl.sum(counts), 1).to(tl.float64)
-    mean, scale = tl.sum(sums, 0) / count, 1 / tl.sqrt(count)
+    mean = tl.sum(sums, 0) / count
+    scale = 1 / tl.sqrt(count)
     for start in range(0, rows, TILE):
         i = start + tl.arange(0, TILE)
         centred = (load_tile(x + first * dimensions, i, j, rows, dimensions).to(tl.float64) - mean[None, :]) * scale
@@ -50,16 +54,17 @@ def _centre(
 def _gram(
     z: tl.tensor, out: tl.tensor, rows: tl.int32, dimensions: tl.int32, TILE: tl.constexpr, STEP: tl.constexpr
 ) -> None:
-    which, i, j = tile_of(dimensions, dimensions, TILE, TILE)
-    z += which * rows * dimensions
-    out += which * dimensions * dimensions
-    lead = tl.min(j) - tl.min(i)
-    if lead >= 0:
+    """z' z. A program above the diagonal also writes its tile's mirror image, and one below it does nothing."""
+    set_index, i, j = tile_of(dimensions, dimensions, TILE, TILE)
+    z += set_index * rows * dimensions
+    out += set_index * dimensions * dimensions
+    past_diagonal = tl.min(j) - tl.min(i)
+    if past_diagonal >= 0:
         total = tl.zeros((TILE, TILE), z.dtype.element_ty)
         for start in range(0, rows, STEP):
             k = start + tl.arange(0, STEP)
             total = dot(tl.trans(load_tile(z, k, i, rows, dimensions)), load_tile(z, k, j, rows, dimensions), total)
-        if lead > 0:
+        if past_diagonal > 0:
             store_tile(out, j, i, dimensions, dimensions, tl.trans(total))
         else:
             total = (total + tl.trans(total)) / 2
@@ -78,9 +83,9 @@ def _multiply(
     STEP: tl.constexpr,
 ) -> None:
     """z times a square matrix, over the root of the count of valid rows."""
-    which, i, j = tile_of(rows, dimensions, TILE, TILE)
-    z += which * rows * dimensions
-    square += which * dimensions * dimensions
+    set_index, i, j = tile_of(rows, dimensions, TILE, TILE)
+    z += set_index * rows * dimensions
+    square += set_index * dimensions * dimensions
     total = tl.zeros((TILE, TILE), z.dtype.element_ty)
     for start in range(0, dimensions, STEP):
         k = start + tl.arange(0, STEP)
@@ -89,10 +94,10 @@ def _multiply(
     if mask is not None:
         counts = tl.zeros((16 * TILE,), tl.int32)
         for start in range(0, rows, 16 * TILE):
-            counts += _valid(mask, which * rows, start + tl.arange(0, 16 * TILE), rows).to(tl.int32)
+            counts += _valid(mask, set_index * rows, start + tl.arange(0, 16 * TILE), rows).to(tl.int32)
         count = tl.maximum(tl.sum(counts), 1)
     scale = (1 / tl.sqrt(count.to(tl.float64))).to(total.dtype)
-    store_tile(out + which * rows * dimensions, i, j, rows, dimensions, total * scale)
+    store_tile(out + set_index * rows * dimensions, i, j, rows, dimensions, total * scale)
 
 
 @functools.lru_cache(256)
@@ -121,13 +126,14 @@ def matrix_forward(rows: Tensor, mask: Tensor | None, batch: list[int]) -> tuple
     return out, centred
 
 
-@kernel(lambda centred, *_: centred.new_empty(centred.shape))
+@kernel(matrix_gradient)
 def matrix_backward(centred: Tensor, mask: Tensor | None, upstream: Tensor) -> Tensor:
     *batch, count, dimensions = centred.shape
-    sets, gradient = math.prod(batch), centred.new_empty(centred.shape)
+    sets = math.prod(batch)
+    gradient = matrix_gradient(centred)
     *_, multiply = _launches(sets, count, dimensions, centred.dtype, centred.device, mask is None)
-    both = torch.add(upstream, upstream.mT, out=upstream.new_empty(upstream.shape))
+    symmetrised = torch.add(upstream, upstream.mT, out=upstream.new_empty(upstream.shape))
     if sets:
         with torch.cuda.device_of(centred):
-            multiply(aligned(centred), dense_or_none(mask), both, gradient, count, dimensions, _TILE, _STEP)
+            multiply(aligned(centred), dense_or_none(mask), symmetrised, gradient, count, dimensions, _TILE, _STEP)
     return gradient

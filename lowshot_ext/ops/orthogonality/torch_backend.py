@@ -1,6 +1,7 @@
 """The penalty in plain torch, for any device: a convolution is one matrix per frequency."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -8,10 +9,10 @@ from torch import Tensor
 
 from lowshot_ext._precision import product
 from lowshot_ext._validation import as_dtype, working_dtype
-from lowshot_ext.ops.orthogonality.geometry import LayerShape
+from lowshot_ext.ops.orthogonality.arguments import LayerShape, layer_shapes
 
 
-def split_phases(weight: Tensor, shape: LayerShape) -> Tensor:
+def _split_phases(weight: Tensor, shape: LayerShape) -> Tensor:
     """The stride-1 kernel [groups, smaller side, larger side, *taps] that has the same penalty."""
     groups, filters, channels, kernel, phases = shape
     taps = shape.taps
@@ -24,7 +25,7 @@ def split_phases(weight: Tensor, shape: LayerShape) -> Tensor:
 
 
 def _squared_penalty(weight: Tensor, shape: LayerShape) -> Tensor:
-    matrices = split_phases(weight, shape)
+    matrices = _split_phases(weight, shape)
     identity = torch.eye(matrices.shape[1], dtype=matrices.dtype, device=weight.device)
     lags = [2 * taps - 1 for taps in matrices.shape[3:]]
     if math.prod(lags) == 1:
@@ -38,6 +39,7 @@ def _squared_penalty(weight: Tensor, shape: LayerShape) -> Tensor:
 
 
 def penalty(weight: Tensor, shape: LayerShape, scale_free: bool = False) -> Tensor:
+    """One layer's squared penalty."""
     weight = as_dtype(weight, working_dtype(weight))
     if not scale_free:
         return _squared_penalty(weight, shape)
@@ -48,3 +50,9 @@ def penalty(weight: Tensor, shape: LayerShape, scale_free: bool = False) -> Tens
     mean_square = weight.square().sum().masked_fill(is_zero, 1) / shape.singular_values
     variance = _squared_penalty(weight * mean_square.rsqrt(), shape).masked_fill(is_zero, 0) / shape.singular_values
     return variance / (1 + variance)
+
+
+def penalties(weights: Sequence[Tensor], shapes: list[int], scale_free: bool) -> Tensor:
+    """The squared penalties [L], for `shapes` as `describe` gives them."""
+    layers = zip(weights, layer_shapes(shapes), strict=True)
+    return torch.stack([penalty(weight, shape, scale_free) for weight, shape in layers])

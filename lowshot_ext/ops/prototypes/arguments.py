@@ -5,6 +5,7 @@ Queries get the whole broadcast batch. Prototypes get it too, unless all episode
 
 import math
 import numbers
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,15 @@ from torch import Tensor
 from lowshot_ext import _validation as check
 
 Scale = float | Tensor
-LossOptions = tuple[Tensor | None, int, float, str]  # class weights, the ignored label, the smoothing, the reduction
+
+
+class LossOptions(NamedTuple):
+    """As in `torch.nn.functional.cross_entropy`."""
+
+    weight: Tensor | None
+    ignore_index: int
+    label_smoothing: float
+    reduction: str
 
 
 def _expanded(tensor: Tensor, batch: tuple[int, ...], item_axes: int) -> Tensor:
@@ -20,11 +29,12 @@ def _expanded(tensor: Tensor, batch: tuple[int, ...], item_axes: int) -> Tensor:
     return tensor if shape[:-item_axes] == batch else tensor.expand(*batch, *shape[-item_axes:])
 
 
-def labelled_rows(x: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor, int]:
+def for_means(x: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor, int]:
     check.check_real("x", x, "[..., n, D]", 2)
     check.check_integers("labels", labels, x)
     num_classes = check.positive_int("num_classes", num_classes)
-    shape, label_shape = tuple(x.shape), tuple(labels.shape)  # a torch.Size is slow to slice
+    shape = tuple(x.shape)  # A torch.Size is slow to slice.
+    label_shape = tuple(labels.shape)
     if label_shape[-1:] != shape[-2:-1]:
         raise ValueError(f"labels must have shape [..., {shape[-2]}] to match x, got {label_shape}")
     if shape[-1] == 0:
@@ -38,6 +48,7 @@ def labelled_rows(x: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, 
 
 
 def _check_pair(queries: Tensor, prototypes: Tensor) -> tuple[int, ...]:
+    """Returns the broadcast of their leading shapes."""
     check.check_real("queries", queries, "[..., Q, D]", 2)
     check.check_real("prototypes", prototypes, "[..., C, D]", 2, queries)
     check.check_same_width("queries", queries, "prototypes", prototypes)
@@ -47,35 +58,43 @@ def _check_pair(queries: Tensor, prototypes: Tensor) -> tuple[int, ...]:
     return check.broadcast("queries", tuple(queries.shape)[:-2], "prototypes", shape[:-2])
 
 
-def realign(queries: Tensor, prototypes: Tensor, batch: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def align(queries: Tensor, prototypes: Tensor, batch: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Gives checked tensors one type, and the leading shape `batch`."""
     dtype = check.working_dtype(queries, prototypes)
-    queries, prototypes = check.as_dtype(queries, dtype), check.as_dtype(prototypes, dtype)
+    queries = check.as_dtype(queries, dtype)
+    prototypes = check.as_dtype(prototypes, dtype)
     if not batch:
         return queries, prototypes
-    shared = math.prod(prototypes.shape[:-2]) == 1
-    return _expanded(queries, batch, 2), prototypes if shared else _expanded(prototypes, batch, 2)
+    is_shared = math.prod(prototypes.shape[:-2]) == 1
+    return _expanded(queries, batch, 2), prototypes if is_shared else _expanded(prototypes, batch, 2)
 
 
-def _need_nothing(queries: Tensor, prototypes: Tensor) -> bool:
+def _are_ready(queries: Tensor, prototypes: Tensor) -> bool:
     """The usual case in few steps, since for a small search the checks cost more than the arithmetic."""
     if not (isinstance(queries, Tensor) and isinstance(prototypes, Tensor) and queries.device == prototypes.device):
         return False
-    if not (
-        queries.dtype is prototypes.dtype is torch.float32 and queries.layout is prototypes.layout is torch.strided
-    ):
+    if not (queries.dtype is prototypes.dtype is torch.float32):
         return False
-    ours, theirs = [*queries.shape], [*prototypes.shape]
-    return len(ours) == len(theirs) > 1 and 0 not in theirs and ours[:-2] == theirs[:-2] and ours[-1] == theirs[-1]
+    if not (queries.layout is prototypes.layout is torch.strided):
+        return False
+    query_shape = [*queries.shape]
+    prototype_shape = [*prototypes.shape]
+    return (
+        len(query_shape) == len(prototype_shape) > 1
+        and 0 not in prototype_shape
+        and query_shape[:-2] == prototype_shape[:-2]
+        and query_shape[-1] == prototype_shape[-1]
+    )
 
 
-def episodes(queries: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
-    if _need_nothing(queries, prototypes):
+def for_scores(queries: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
+    if _are_ready(queries, prototypes):
         return queries, prototypes
-    return realign(queries, prototypes, _check_pair(queries, prototypes))
+    return align(queries, prototypes, _check_pair(queries, prototypes))
 
 
-def episodes_and_k(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor, int]:
-    queries, prototypes = episodes(queries, prototypes)
+def for_topk(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor, int]:
+    queries, prototypes = for_scores(queries, prototypes)
     k = check.positive_int("k", k)
     if k > prototypes.shape[-2]:
         raise ValueError(f"k must be at most the number of prototypes, {prototypes.shape[-2]}, got {k}")
@@ -85,7 +104,7 @@ def episodes_and_k(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor,
 def loss_options(
     prototypes: Tensor, weight: Tensor | None, ignore_index: int, label_smoothing: float, reduction: str
 ) -> LossOptions:
-    """`prototypes` have been checked."""
+    """`prototypes` must have been checked already."""
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
     if type(ignore_index) is not int:
@@ -97,43 +116,39 @@ def loss_options(
         if weight.shape != prototypes.shape[-2:-1]:
             raise ValueError(f"weight must have shape [{prototypes.shape[-2]}], one for each class, got {weight.shape}")
         weight = check.as_dtype(weight, prototypes.dtype)
-    return weight, ignore_index, float(label_smoothing), reduction
+    return LossOptions(weight, ignore_index, float(label_smoothing), reduction)
 
 
-def episodes_and_target(queries: Tensor, prototypes: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def for_loss(queries: Tensor, prototypes: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     batch = _check_pair(queries, prototypes)
     check.check_tensor("target", target, queries)
-    soft = target.is_floating_point()
-    item = (queries.shape[-2], prototypes.shape[-2]) if soft else (queries.shape[-2],)
-    if target.shape[-len(item) :] != item:
+    is_soft = target.is_floating_point()
+    rows, classes = queries.shape[-2], prototypes.shape[-2]
+    episode_shape = (rows, classes) if is_soft else (rows,)
+    episode_axes = len(episode_shape)
+    if target.shape[-episode_axes:] != episode_shape:
         raise ValueError(
-            f"target must be integers [..., {item[0]}] or probabilities [..., {item[0]}, {prototypes.shape[-2]}], "
+            f"target must be integers [..., {rows}] or probabilities [..., {rows}, {classes}], "
             f"got {target.dtype} {tuple(target.shape)}"
         )
-    if not soft:
+    if not is_soft:
         check.check_integers("target", target, queries)
-    batch = check.broadcast("queries and prototypes", batch, "target", target.shape[: -len(item)])
-    queries, prototypes = realign(queries, prototypes, batch)
-    return (
-        queries,
-        prototypes,
-        _expanded(check.as_dtype(target, queries.dtype if soft else torch.int64), batch, len(item)),
-    )
-
-
-def checked_scale(scale: Scale) -> Scale:
-    if not isinstance(scale, Tensor):
-        if not isinstance(scale, (float, int, numbers.Real)):
-            raise TypeError(f"scale must be a number or a tensor of one element, got {type(scale).__name__}")
-        return float(scale)
-    if scale.numel() != 1 or scale.is_complex():
-        raise ValueError(f"scale must be a number or a tensor of one element, got {scale.dtype} {tuple(scale.shape)}")
-    return scale
+    batch = check.broadcast("queries and prototypes", batch, "target", target.shape[:-episode_axes])
+    queries, prototypes = align(queries, prototypes, batch)
+    target = check.as_dtype(target, queries.dtype if is_soft else torch.int64)
+    return queries, prototypes, _expanded(target, batch, episode_axes)
 
 
 def split_scale(scale: Scale, queries: Tensor) -> tuple[Tensor | None, float]:
-    """The two forms in which kernels take a scale: a tensor with no axes, or else a number."""
+    """The two forms in which backends take a scale: a tensor with no axes, or else a number."""
     if type(scale) is float:
         return None, scale
-    scale = checked_scale(scale)
-    return (scale.reshape(()).to(queries), 1.0) if isinstance(scale, Tensor) else (None, scale)
+    if isinstance(scale, Tensor):
+        if scale.numel() != 1 or scale.is_complex():
+            raise ValueError(
+                f"scale must be a number or a tensor of one element, got {scale.dtype} {tuple(scale.shape)}"
+            )
+        return scale.reshape(()).to(queries), 1.0
+    if not isinstance(scale, (float, int, numbers.Real)):
+        raise TypeError(f"scale must be a number or a tensor of one element, got {type(scale).__name__}")
+    return None, float(scale)

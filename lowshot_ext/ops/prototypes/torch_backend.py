@@ -1,7 +1,6 @@
 """The prototype ops in plain torch, for any device."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,16 +11,21 @@ from lowshot_ext._torch_compat import without_transforms
 from lowshot_ext._validation import can_read, check_range
 from lowshot_ext.ops.prototypes.arguments import LossOptions, Scale, split_scale
 
-_TOPK_CELLS = 1 << 24
-_MOST_FLOAT32_ROWS = 1024  # Longer sums of rows would lose digits.
-# The most differences that are worth forming. A GPU makes many in the time that a few more launches would take.
-_MOST_DIFFERENCES_ON_CPU, _MOST_DIFFERENCES_ELSEWHERE = 1 << 18, 1 << 25
+_MAX_TOPK_CELLS = 1 << 24  # distances that top-k holds at a time
+_MAX_FLOAT32_ROWS = 1024  # Longer sums of rows would lose digits.
+# How many differences are worth forming. A GPU makes many in the time that a few more launches would take.
+_MAX_DIFFERENCES_ON_CPU = 1 << 18
+_MAX_DIFFERENCES_ELSEWHERE = 1 << 25
+_MAX_FUSED_CLASSES = 32  # In a compiled graph, the number of classes decides instead.
 _CLOSE_SHARE = 1 / 8  # Below this share of |q|^2 + |p|^2, the expanded square has lost too many digits.
-_MOST_REDONE = 8  # pairs for each query
-_MOST_FLOAT64_LOGITS, _LEAST_FLOAT32_LOSS = 1 << 16, 0.05
+_MAX_REDONE_PER_QUERY = 8
+_MAX_FLOAT64_LOGITS = 1 << 16
+_MIN_FLOAT32_LOSS = 0.05
+_DEFAULT_IGNORE_INDEX = -100
 
 
 def means(x: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """[..., C, D]"""
     checked = check_range("labels", labels, classes)
     safe = labels if checked else labels.clamp(0, classes - 1)
     *batch, rows, dimensions = x.shape
@@ -30,16 +34,16 @@ def means(x: Tensor, labels: Tensor, classes: int) -> Tensor:
     firsts = torch.arange(episodes, device=x.device)[:, None] * classes
     index = (safe.reshape(episodes, rows) + firsts).flatten()
     counts = index.new_zeros(episodes * classes).index_add(0, index, torch.ones_like(index)).clamp(min=1)
-    is_short = rows <= _MOST_FLOAT32_ROWS or (
-        can_read(labels) and bool(without_transforms(counts <= _MOST_FLOAT32_ROWS).all())
+    is_short = rows <= _MAX_FLOAT32_ROWS or (
+        can_read(labels) and bool(without_transforms(counts <= _MAX_FLOAT32_ROWS).all())
     )
     terms = (x if is_short else x.double()).reshape(episodes * rows, dimensions)
     sums = terms.new_zeros(episodes * classes, dimensions).index_add(0, index, terms)
-    found = (sums / counts[:, None]).to(x.dtype).view(*batch, classes, dimensions)
+    class_means = (sums / counts[:, None]).to(x.dtype).view(*batch, classes, dimensions)
     if checked:
-        return found
+        return class_means
     # A label that could not be checked, and is out of range, makes its episode NaN.
-    return found * torch.where((safe == labels).all(-1), 1.0, torch.nan).to(x.dtype)[..., None, None]
+    return class_means * torch.where((safe == labels).all(-1), 1.0, torch.nan).to(x.dtype)[..., None, None]
 
 
 def _by_differences(queries: Tensor, prototypes: Tensor) -> Tensor:
@@ -53,8 +57,8 @@ def distances_to(queries: Tensor, prototypes: Tensor, chosen: Tensor) -> Tensor:
     return (queries[..., None, :] - neighbours).square().sum(-1)
 
 
-def _moved(queries: Tensor, prototypes: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Both about the median of three prototypes, which one outlier cannot move."""
+def _centred(queries: Tensor, prototypes: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Both, less the median of three prototypes, which one outlier cannot move."""
     fixed = prototypes.detach()
     if torch.compiler.is_compiling():  # A plain index would tie the graph to one number of classes.
         fixed = fixed.index_select(-2, torch.arange(3, device=fixed.device) * (fixed.shape[-2] - 1) // 2)
@@ -65,33 +69,34 @@ def _moved(queries: Tensor, prototypes: Tensor, dtype: torch.dtype) -> tuple[Ten
 
 
 def _expanded(queries: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
-    """2 q.p - |p|^2, which is the closeness but for a constant in each row, and |p|^2."""
+    """2 q.p - |p|^2, which is minus the squared distance but for a constant in each row; and |p|^2."""
     norms = prototypes.square().sum(-1)[..., None, :]
     return product(queries, 2 * prototypes.mT).sub_(norms), norms.detach()
 
 
 def _by_one_product(queries: Tensor, prototypes: Tensor, may_shift: bool) -> Tensor | None:
-    """The closeness in the inputs' type, with the pairs that cancel redone; or None if there are too many of those.
+    """`_closeness` in the inputs' type, with the pairs that cancel redone; or None if there are too many of those.
 
     Under vmap, every member of the batch gets as many pairs redone as the one that needs most.
     """
-    moved, moved_prototypes = _moved(queries, prototypes, queries.dtype)
-    shifted, prototype_norms = _expanded(moved, moved_prototypes)
+    centred_queries, centred_prototypes = _centred(queries, prototypes, queries.dtype)
+    shifted, prototype_norms = _expanded(centred_queries, centred_prototypes)
     # A pair cancels where `shifted + _CLOSE_SHARE * |p|^2` passes this limit.
-    limit = torch.linalg.vector_norm(moved.detach(), dim=-1, keepdim=True).square() * (1 - _CLOSE_SHARE)
+    limit = torch.linalg.vector_norm(centred_queries.detach(), dim=-1, keepdim=True).square() * (1 - _CLOSE_SHARE)
+    # This bounds that sum over each row, which usually spares a second Q x C array.
     bound = shifted.detach().amax(-1, keepdim=True).add(prototype_norms.amax(-1, keepdim=True), alpha=_CLOSE_SHARE)
-    most = 0
+    redone_per_query = 0
     if not without_transforms(bound <= limit).all():
         nearness = shifted.detach().add(prototype_norms, alpha=_CLOSE_SHARE)
-        most = int(without_transforms((nearness > limit).sum(-1)).max())
-    if most > _MOST_REDONE:
+        redone_per_query = int(without_transforms((nearness > limit).sum(-1)).max())
+    if redone_per_query > _MAX_REDONE_PER_QUERY:
         return None
-    if most == 0 and may_shift:
+    if redone_per_query == 0 and may_shift:
         return shifted
-    closeness = shifted.sub_(moved.square().sum(-1, keepdim=True))
-    if most == 0:
+    closeness = shifted.sub_(centred_queries.square().sum(-1, keepdim=True))
+    if redone_per_query == 0:
         return closeness
-    close = nearness.masked_fill(nearness.isnan(), -torch.inf).topk(most).indices
+    close = nearness.masked_fill(nearness.isnan(), -torch.inf).topk(redone_per_query).indices
     return closeness.scatter(-1, close, -distances_to(queries, prototypes, close))
 
 
@@ -103,56 +108,68 @@ def _closeness(queries: Tensor, prototypes: Tensor, may_shift: bool = False) -> 
     differences = queries.numel() * prototypes.shape[-2]
     if torch.compiler.is_compiling():
         # The compiler fuses differences and never stores them. A test of sizes would tie its graph to one range.
-        is_small = torch.fx.experimental.symbolic_shapes.statically_known_true(prototypes.shape[-2] <= 32)
+        is_small = torch.fx.experimental.symbolic_shapes.statically_known_true(
+            prototypes.shape[-2] <= _MAX_FUSED_CLASSES
+        )
     else:
-        is_small = differences <= (_MOST_DIFFERENCES_ON_CPU if queries.is_cpu else _MOST_DIFFERENCES_ELSEWHERE)
+        is_small = differences <= (_MAX_DIFFERENCES_ON_CPU if queries.is_cpu else _MAX_DIFFERENCES_ELSEWHERE)
     if is_small:
         return -_by_differences(queries, prototypes)
     if can_read(queries) and (closeness := _by_one_product(queries, prototypes, may_shift)) is not None:
         return closeness
     # Close pairs are many, or cannot be looked for. Float64 has digits to spare for them.
-    queries, prototypes = _moved(queries, prototypes, torch.float64)
+    queries, prototypes = _centred(queries, prototypes, torch.float64)
     closeness = _expanded(queries, prototypes)[0] - queries.square().sum(-1, keepdim=True)
     # This takes off rounding above zero without cutting the derivatives there.
     return closeness - closeness.detach().clamp(min=0)
 
 
 def _logits(queries: Tensor, prototypes: Tensor, scale: Scale, may_shift: bool) -> Tensor:
-    tensor, number = split_scale(scale, queries)
+    scale_tensor, scale_number = split_scale(scale, queries)
     closeness = _closeness(queries, prototypes, may_shift)
-    if tensor is not None:
-        return closeness * tensor
-    return closeness if number == 1 else closeness * number
+    if scale_tensor is not None:
+        return closeness * scale_tensor
+    return closeness if scale_number == 1 else closeness * scale_number
 
 
 def scores(queries: Tensor, prototypes: Tensor, scale: Scale, normalise: bool) -> Tensor:
+    """The logits [..., Q, C] or, to `normalise`, their log-softmax."""
     logits = _logits(queries, prototypes, scale, may_shift=normalise)
     # log_softmax keeps its result for backward. A copy can be changed in place, as the kernels' result can.
     return logits.log_softmax(-1).to(queries.dtype, copy=True) if normalise else logits.to(queries.dtype)
 
 
 def loss(queries: Tensor, prototypes: Tensor, target: Tensor, scale: Scale, options: LossOptions) -> Tensor:
+    """A scalar, or [..., Q] if it is not reduced."""
     logits = _logits(queries, prototypes, scale, may_shift=True)
-    weight, ignored, smoothing, reduction = options
-    classes, valid = logits.shape[-1], None
+    weight, ignore_index, label_smoothing, reduction = options
+    classes = logits.shape[-1]
+    valid = None
     if target.is_floating_point():
-        flat_target, ignored = target.flatten(0, -2), -100  # torch refuses any other with these.
-    elif check_range("target", target, classes, ignored):
+        flat_target = target.flatten(0, -2)
+        ignore_index = _DEFAULT_IGNORE_INDEX  # torch refuses any other with probabilities.
+    elif check_range("target", target, classes, ignore_index):
         flat_target = target.flatten()
     else:
-        safe = target.where(target == ignored, target.clamp(0, classes - 1))
-        flat_target, valid = safe.flatten(), safe == target
+        safe = target.where(target == ignore_index, target.clamp(0, classes - 1))
+        flat_target = safe.flatten()
+        valid = safe == target
 
     def cross_entropy(logits: Tensor) -> Tensor:
-        given = flat_target.to(logits.dtype) if target.is_floating_point() else flat_target
-        settings: Any = {"ignore_index": ignored, "reduction": reduction, "label_smoothing": smoothing}
-        return F.cross_entropy(logits.flatten(0, -2), given, None if weight is None else weight.to(logits), **settings)
+        return F.cross_entropy(
+            logits.flatten(0, -2),
+            flat_target.to(logits.dtype) if target.is_floating_point() else flat_target,
+            weight=None if weight is None else weight.to(logits),
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+        )
 
     # In float32, torch's softmax loses the digits of a loss near zero. Large problems first see whether theirs is.
-    is_large = can_read(logits) and logits.numel() > _MOST_FLOAT64_LOGITS
+    is_large = can_read(logits) and logits.numel() > _MAX_FLOAT64_LOGITS
     value = cross_entropy(logits if is_large else logits.double())
     rows = logits.numel() // classes if reduction == "sum" else 1
-    if is_large and without_transforms(value.detach().mean() < _LEAST_FLOAT32_LOSS * rows).any():
+    if is_large and without_transforms(value.detach().mean() < _MIN_FLOAT32_LOSS * rows).any():
         value = cross_entropy(logits.double())
     value = value.view(queries.shape[:-1]) if reduction == "none" else value
     if valid is not None:  # A label that could not be checked, and is out of range, makes its loss NaN.
@@ -161,10 +178,16 @@ def loss(queries: Tensor, prototypes: Tensor, target: Tensor, scale: Scale, opti
 
 
 def topk(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Squared distances and indices, each [..., Q, k]."""
     chunks: tuple[Tensor, ...] = (queries,)
     # A loop would tie a compiled or traced graph to one shape.
     if can_read(queries):
-        chunks = queries.split(1 + _TOPK_CELLS // max(1, math.prod(queries.shape[:-2]) * prototypes.shape[-2]), -2)
-    found = [_closeness(chunk, prototypes).neg().topk(k, largest=False) for chunk in chunks]
-    distances, nearest = found[0] if len(found) == 1 else (torch.cat(parts, -2) for parts in zip(*found, strict=True))
+        cells_per_query = max(1, math.prod(queries.shape[:-2]) * prototypes.shape[-2])
+        chunks = queries.split(1 + _MAX_TOPK_CELLS // cells_per_query, -2)
+    results = [_closeness(chunk, prototypes).neg().topk(k, largest=False) for chunk in chunks]
+    if len(results) == 1:
+        distances, nearest = results[0]
+    else:
+        distances = torch.cat([result.values for result in results], -2)
+        nearest = torch.cat([result.indices for result in results], -2)
     return distances.to(queries.dtype), nearest

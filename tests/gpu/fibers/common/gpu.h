@@ -30,13 +30,13 @@ inline float to_float(Half value) { return float(value); }
 
 class Simulator {
  public:
-  static constexpr Index kMostShared = 48 << 10;
+  static constexpr Index kMaxShared = 48 << 10;
   long launches = 0;
   int rank = 0;
   std::vector<char> shared;
 
   void launch(Index blocks, Index shared_bytes, std::function<void(Index)> body) {
-    if (shared_bytes > kMostShared) throw std::runtime_error("a launch asks for too much shared memory");
+    if (shared_bytes > kMaxShared) throw std::runtime_error("a launch asks for too much shared memory");
     const bool backwards = ++launches % 2;
     for (Index turn = 0; turn < blocks; ++turn) {
       shared.assign(shared_bytes + kGuard, -1);
@@ -96,7 +96,8 @@ class Simulator {
     for (;;) {
       for (int turn = 0; turn < kWarp; ++turn) resume(first + (backwards ? kWarp - 1 - turn : turn));
       for (int lane = 0; lane < kWarp; ++lane) {
-        if (fibers[first + lane].state != fibers[first].state) throw std::runtime_error("a warp's lanes wait for different things");
+        if (fibers[first + lane].state != fibers[first].state)
+          throw std::runtime_error("a warp's lanes wait for different things");
         exchanged[lane] = fibers[first + lane].offered;
       }
       if (fibers[first].state != State::at_warp_barrier) return fibers[first].state;
@@ -107,7 +108,8 @@ class Simulator {
     constexpr int kWarps = kBlockThreads / kWarp;
     for (int done = 0; done < kWarps;) {
       done = 0;
-      for (int turn = 0; turn < kWarps; ++turn) done += run_warp((backwards ? kWarps - 1 - turn : turn) * kWarp, backwards) == State::done;
+      for (int turn = 0; turn < kWarps; ++turn)
+        done += run_warp((backwards ? kWarps - 1 - turn : turn) * kWarp, backwards) == State::done;
       if (done % kWarps) throw std::runtime_error("some warps left while others wait for the block");
     }
   }
@@ -133,22 +135,32 @@ inline unsigned ballot(bool vote) {
   return bits;
 }
 template <class T>
-T shuffle(T value, int lane) { return T(simulator.exchange(value)[lane]); }
+T shuffle(T value, int lane) {
+  return T(simulator.exchange(value)[lane]);
+}
 template <class T>
-T shuffle_xor(T value, int distance) { return shuffle(value, thread_rank() % kWarp ^ distance); }
+T shuffle_xor(T value, int distance) {
+  return shuffle(value, thread_rank() % kWarp ^ distance);
+}
 
 inline int bit_count(unsigned bits) { return __builtin_popcount(bits); }
 inline int lowest_bit(unsigned bits) { return __builtin_ctz(bits); }
 
 template <class T>
-T power_of_two(T exponent) { return std::exp2(exponent); }
+T power_of_two(T exponent) {
+  return std::exp2(exponent);
+}
 
 template <class T>
-void atomic_add(T* to, T value) { *to += value; }
+void atomic_add(T* to, T value) {
+  *to += value;
+}
 inline void atomic_max(int* to, int value) { *to = greater(*to, value); }
 
 template <class T>
-T read_only(const T* from) { return *from; }
+T read_only(const T* from) {
+  return *from;
+}
 
 inline char* shared_memory() { return simulator.shared.data(); }
 

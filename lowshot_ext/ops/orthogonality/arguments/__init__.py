@@ -1,4 +1,7 @@
-"""Checks a convolution's settings and reduces them to what the penalty depends on."""
+"""Checks a convolution's settings and reduces them to what the penalty depends on.
+
+The module `layers` finds those settings, and the weights, in a model.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +15,10 @@ from lowshot_ext import _validation as check
 PerAxis = int | Sequence[int]
 # A convolution's stride, dilation and groups.
 Settings = tuple[PerAxis, PerAxis, int]
-_MOST_REMEMBERED = 256
+
+_MAX_AXES = 3
+_NUMBERS_PER_LAYER = 3 + 2 * _MAX_AXES  # groups, filters and channels; then each axis's size and phases
+_MAX_REMEMBERED = 256
 
 
 class LayerShape(NamedTuple):
@@ -56,55 +62,80 @@ def _per_axis(name: str, value: PerAxis, axes: int) -> list[int]:
     return [check.positive_int(name, item) for item in value] * (axes // len(value))
 
 
-def _numbers(weight: Tensor, stride: PerAxis, dilation: PerAxis, groups: int) -> list[int]:
+def _phase_count(size: int, stride: int, dilation: int) -> int:
+    """How many stride offsets the taps of one axis land on."""
+    if dilation == 1:
+        return min(size, stride)
+    return min(size, stride // math.gcd(int(stride), int(dilation)))
+
+
+def _flat_shape(weight: Tensor, stride: PerAxis, dilation: PerAxis, groups: int) -> list[int]:
+    """The fields of the layer's `LayerShape`, end to end."""
     check.check_real("weight", weight, "[N, C / groups, *kernel]", 3)
-    axes, groups = weight.dim() - 2, check.positive_int("groups", groups)
-    if axes > 3 or weight.numel() == 0:
+    groups = check.positive_int("groups", groups)
+    axes = weight.dim() - 2
+    if axes > _MAX_AXES or weight.numel() == 0:
         raise ValueError(f"weight must be a 1-D, 2-D or 3-D convolution's, and not empty; got {tuple(weight.shape)}")
     filters, channels, *kernel = weight.shape
     if filters % groups:
         raise ValueError(f"groups must divide the weight's {filters} filters, got {groups}")
-    phases = []
-    for size, step, gap in zip(
-        kernel, _per_axis("stride", stride, axes), _per_axis("dilation", dilation, axes), strict=True
-    ):
-        phases.append(min(size, step if gap == 1 else step // math.gcd(int(step), int(gap))))
-    missing = [1] * (3 - axes)
-    return [groups, filters // groups, channels, *missing, *kernel, *missing, *phases]
+    strides = _per_axis("stride", stride, axes)
+    dilations = _per_axis("dilation", dilation, axes)
+    phases = [_phase_count(*axis) for axis in zip(kernel, strides, dilations, strict=True)]
+    missing_axes = [1] * (_MAX_AXES - axes)
+    return [groups, filters // groups, channels, *missing_axes, *kernel, *missing_axes, *phases]
 
 
-def _checked_numbers(weights: Sequence[Tensor], settings: Sequence[Settings]) -> list[int]:
+def _flat_shapes(weights: Sequence[Tensor], settings: Sequence[Settings]) -> list[int]:
     for weight in weights[1:]:
         check.check_tensor("each weight", weight, weights[0])
-    return [number for weight, setting in zip(weights, settings, strict=True) for number in _numbers(weight, *setting)]
+    numbers = []
+    for weight, (stride, dilation, groups) in zip(weights, settings, strict=True):
+        numbers += _flat_shape(weight, stride, dilation, groups)
+    return numbers
+
+
+def _are_plain_integers(settings: Sequence[Settings]) -> bool:
+    """As keys, 1.0 and True are equal to 1. They must not find what was remembered for it, and skip the checks."""
+    for setting in settings:
+        for value in setting:
+            if type(value) is tuple:
+                for item in value:
+                    if type(item) is not int:
+                        return False
+            elif type(value) is not int:
+                return False
+    return True
 
 
 _remembered: dict[Any, list[int]] = {}
 
 
 def describe(weights: Sequence[Tensor], settings: Sequence[Settings]) -> list[int]:
-    """Checks layers, and returns their shapes as the nine numbers of each, end to end, which is how kernels take them.
+    """Checks layers, and returns their shapes as one flat list, which is how kernels take them.
 
     A training loop asks about the same layers at every step, so answers are remembered.
     """
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return _checked_numbers(weights, settings)
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not _are_plain_integers(settings):
+        return _flat_shapes(weights, settings)
     try:
         key = (*[(weight.shape, weight.dtype, weight.device, weight.layout) for weight in weights], *settings)
         numbers = _remembered.get(key)
-    except (AttributeError, TypeError):  # A weight is not a tensor, or a setting is a list.
-        return _checked_numbers(weights, settings)
+    except (AttributeError, TypeError):  # A weight is not a tensor, or a layer's settings are a list.
+        return _flat_shapes(weights, settings)
     if numbers is None:
-        if len(_remembered) >= _MOST_REMEMBERED:
+        if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
-        numbers = _remembered[key] = _checked_numbers(weights, settings)
+        numbers = _remembered[key] = _flat_shapes(weights, settings)
     return numbers
-
-
-NUMBERS_PER_LAYER = 9
 
 
 def layer_shapes(numbers: Sequence[int]) -> list[LayerShape]:
     """Reads what `describe` returns."""
-    layers = [numbers[first : first + NUMBERS_PER_LAYER] for first in range(0, len(numbers), NUMBERS_PER_LAYER)]
-    return [LayerShape(layer[0], layer[1], layer[2], tuple(layer[3:6]), tuple(layer[6:])) for layer in layers]
+    shapes = []
+    for first in range(0, len(numbers), _NUMBERS_PER_LAYER):
+        groups, filters, channels, *per_axis = numbers[first : first + _NUMBERS_PER_LAYER]
+        kernel = tuple(per_axis[:_MAX_AXES])
+        phases = tuple(per_axis[_MAX_AXES:])
+        shapes.append(LayerShape(groups, filters, channels, kernel, phases))
+    return shapes

@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 
 from lowshot_ext._triton import entry
-from lowshot_ext.ops.orthogonality.triton_plan import GradientTask, ResidualTask
-from lowshot_ext.ops.orthogonality.triton_tables import (
+from lowshot_ext.ops.orthogonality.triton_backend.layout import (
     LAYER_FIELDS,
     PLANE_COUNT,
     SCALE_FIELDS,
@@ -21,17 +20,26 @@ from lowshot_ext.ops.orthogonality.triton_tables import (
     TILES_AT,
     field,
     plane_layout,
-    positions,
+    position,
+    row_size,
     scale_for,
     store_split,
     stored_block,
 )
+from lowshot_ext.ops.orthogonality.triton_backend.plan import GradientTask, ResidualTask
 
 # Both kinds of task start with the same four fields and have the same size.
-_TASK_FIELDS = tl.constexpr(len(ResidualTask._fields))
-_LAYER, _PLANE, _DOWN, _ACROSS = positions("layer", "plane", "down", "across", among=ResidualTask)
-_TILE, _MIRROR, _SUM_AT = positions("tile", "mirror", "sum_at", among=ResidualTask)
-_BAND_START, _BAND_SIZE, _FIRST_TILE = positions("band_start", "band_size", "first_tile", among=GradientTask)
+_TASK_FIELDS = row_size(ResidualTask)
+_LAYER = position(ResidualTask, "layer")
+_PLANE = position(ResidualTask, "plane")
+_DOWN = position(ResidualTask, "down")
+_ACROSS = position(ResidualTask, "across")
+_TILE = position(ResidualTask, "tile")
+_MIRROR = position(ResidualTask, "mirror")
+_SUM_AT = position(ResidualTask, "sum_at")
+_BAND_START = position(GradientTask, "band_start")
+_BAND_SIZE = position(GradientTask, "band_size")
+_FIRST_TILE = position(GradientTask, "first_tile")
 
 
 @triton.jit
@@ -50,13 +58,16 @@ def _product(left: tl.tuple, right: tl.tuple, TRANSPOSE_RIGHT: tl.constexpr) -> 
     """
     a_at, a_size, in_a = left
     b_at, b_size, in_b = right
-    a, b = tl.load(a_at, in_a, 0), tl.load(b_at, in_b, 0)
+    a = tl.load(a_at, in_a, 0)
+    b = tl.load(b_at, in_b, 0)
     if a.dtype == tl.float64:
         return tl.dot(a, tl.trans(b) if TRANSPOSE_RIGHT else b, input_precision="ieee", out_dtype=tl.float64)
     else:
-        a_low, b_low = tl.load(a_at + a_size, in_a, 0), tl.load(b_at + b_size, in_b, 0)
+        a_low = tl.load(a_at + a_size, in_a, 0)
+        b_low = tl.load(b_at + b_size, in_b, 0)
         if TRANSPOSE_RIGHT:
-            b, b_low = tl.trans(b), tl.trans(b_low)
+            b = tl.trans(b)
+            b_low = tl.trans(b_low)
         return tl.dot(a, b, tl.dot(a, b_low, tl.dot(a_low, b)))
 
 
@@ -69,20 +80,25 @@ def residuals(
     scales: tl.tensor,
     layers: tl.tensor,
     tasks: tl.tensor,
-    keep: tl.int32,
+    keep_tiles: tl.int32,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """With V = A + iB, one tile of A A' + B B' - I or of B A' - A B', its mirror image, and its squares."""
     task = tasks + _TASK_FIELDS * tl.program_id(0)
-    number, plane, down, across = field(task, _LAYER), field(task, _PLANE), field(task, _DOWN), field(task, _ACROSS)
+    number = field(task, _LAYER)
+    plane = field(task, _PLANE)
+    down = field(task, _DOWN)
+    across = field(task, _ACROSS)
     layer = layers + number * LAYER_FIELDS
     at, size, rows, depth = plane_layout(layer)
     real, imaginary, parts = _frequency(plane)
     line = tl.arange(0, TILE)
-    i, j = down * TILE + line[:, None], across * TILE + line[:, None]
+    i = down * TILE + line[:, None]
+    j = across * TILE + line[:, None]
 
-    total, steps = tl.zeros((TILE, TILE), scales.dtype.element_ty), tl.cdiv(depth, STEP)
+    total = tl.zeros((TILE, TILE), scales.dtype.element_ty)
+    steps = tl.cdiv(depth, STEP)
     for step in range(0, parts * steps):
         part = (step >= steps).to(tl.int32)
         k = (step - part * steps) * STEP + tl.arange(0, STEP)[None, :]
@@ -91,17 +107,19 @@ def residuals(
         sign = (1 - 2 * (part & imaginary)).to(total.dtype)
         total += sign * _product((left, size, (i < rows) & (k < depth)), (right, size, (j < rows) & (k < depth)), True)
 
-    unit, side = tl.load(scales + number * SCALE_FIELDS + STORED_UNIT), field(layer, SIDE)
+    unit = tl.load(scales + number * SCALE_FIELDS + STORED_UNIT)
+    side = field(layer, SIDE)
     column = across * TILE + line[None, :]
     total = total * unit * unit - ((i == column) & (imaginary == 0)).to(total.dtype)
     total = tl.where((i // side == column // side) & (i < rows), total, 0)
     share = tl.where(down == across, parts, 2 * parts).to(tl.float64) / field(layer, PLANE_COUNT)
     tl.store(sums + field(task, _SUM_AT), share * tl.sum(tl.sum(total * total, 1), 0).to(tl.float64))
-    if keep != 0:
+    if keep_tiles != 0:
         # Residuals can be of any size beside the weights, so each tile has a scale of its own.
         scale = scale_for(tl.max(tl.max(tl.abs(total), 1), 0))
         first = tl.load(layer + TILES_AT) + plane * tl.load(layer + TILE_COUNT)
-        own, mirror = first + field(task, _TILE), first + field(task, _MIRROR)
+        own = first + field(task, _TILE)
+        mirror = first + field(task, _MIRROR)
         tl.store(tile_units + own, 1 / scale)
         to = stored_block(tiles, own * (TILE * TILE)) + (line[:, None] * TILE + line[None, :])
         store_split(to, TILE * TILE, total * scale, None)
@@ -116,7 +134,7 @@ def gradients(
     planes: tl.tensor,
     tiles: tl.tensor,
     tile_units: tl.tensor,
-    by_plane: tl.tensor,
+    plane_gradient: tl.tensor,
     scales: tl.tensor,
     layers: tl.tensor,
     tasks: tl.tensor,
@@ -125,13 +143,16 @@ def gradients(
 ) -> None:
     """With the residual R + iS, one tile of R A - S B or of R B + S A."""
     task = tasks + _TASK_FIELDS * tl.program_id(0)
-    number, plane = field(task, _LAYER), field(task, _PLANE)
+    number = field(task, _LAYER)
+    plane = field(task, _PLANE)
     layer = layers + number * LAYER_FIELDS
     at, size, rows, depth = plane_layout(layer)
     real, imaginary, parts = _frequency(plane)
     line = tl.arange(0, TILE)
-    i, k = field(task, _DOWN) * TILE + line[:, None], field(task, _ACROSS) * TILE + line[None, :]
-    first_row, tile_count = field(task, _BAND_START) * TILE, tl.load(layer + TILE_COUNT)
+    i = field(task, _DOWN) * TILE + line[:, None]
+    k = field(task, _ACROSS) * TILE + line[None, :]
+    first_row = field(task, _BAND_START) * TILE
+    tile_count = tl.load(layer + TILE_COUNT)
     first_tile = tl.load(layer + TILES_AT) + real * tile_count + field(task, _FIRST_TILE)
 
     total = tl.zeros((TILE, TILE), scales.dtype.element_ty)
@@ -149,4 +170,4 @@ def gradients(
 
     unit = tl.load(scales + number * SCALE_FIELDS + STORED_UNIT)
     share = (4 * parts).to(total.dtype) / field(layer, PLANE_COUNT)
-    tl.store(by_plane + at + plane * size + (i * depth + k), total * (unit * share), (i < rows) & (k < depth))
+    tl.store(plane_gradient + at + plane * size + (i * depth + k), total * (unit * share), (i < rows) & (k < depth))

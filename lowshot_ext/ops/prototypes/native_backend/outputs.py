@@ -24,11 +24,13 @@ def means_backward(upstream: Tensor, labels: Tensor, *_: Any) -> Tensor:
     return upstream.new_empty(*labels.shape, upstream.shape[-1])
 
 
-def scores(queries: Tensor, prototypes: Tensor, _scale: Any, _number: Any, _normalise: Any, keep: bool) -> list[Tensor]:
+def scores(
+    queries: Tensor, prototypes: Tensor, _scale_tensor: Any, _scale_number: Any, _normalise: Any, keep_distances: bool
+) -> list[Tensor]:
     """The scores, and the distances if they are to be kept for backward."""
     *rows, _ = queries.shape
     out = queries.new_empty(*rows, prototypes.shape[-2])
-    return [out, torch.empty_like(out)] if keep else [out]
+    return [out, torch.empty_like(out)] if keep_distances else [out]
 
 
 def topk(queries: Tensor, _prototypes: Any, k: int) -> tuple[Tensor, Tensor]:
@@ -39,9 +41,11 @@ def topk(queries: Tensor, _prototypes: Any, k: int) -> tuple[Tensor, Tensor]:
 
 def gradients(queries: Tensor, prototypes: Tensor, scale: Tensor | None = None, *_: Any) -> list[Tensor]:
     """For the queries, the prototypes, and the scale if it is a tensor."""
-    by_query = torch.empty_like(queries, memory_format=torch.contiguous_format)
-    by_prototype = torch.empty_like(prototypes, memory_format=torch.contiguous_format)
-    return [by_query, by_prototype] if scale is None else [by_query, by_prototype, torch.empty_like(scale)]
+    results = [
+        torch.empty_like(queries, memory_format=torch.contiguous_format),
+        torch.empty_like(prototypes, memory_format=torch.contiguous_format),
+    ]
+    return results if scale is None else [*results, torch.empty_like(scale)]
 
 
 def topk_gradients(queries: Tensor, prototypes: Tensor, *_: Any) -> list[Tensor]:

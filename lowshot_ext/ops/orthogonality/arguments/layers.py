@@ -15,18 +15,19 @@ from torch.nn.utils.weight_norm import WeightNorm
 from torch.overrides import TorchFunctionMode
 
 from lowshot_ext._torch_compat import forward_pre_hooks, own_weight, pruned_name
-from lowshot_ext.ops.orthogonality.geometry import Settings
+from lowshot_ext.ops.orthogonality.arguments import Settings
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_CONVOLVE = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+_CONVOLUTION_FUNCTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+_TRIAL_IMAGE_SIDE = 64
 
 
 def matching(model: nn.Module, entry: str | nn.Module) -> list[nn.Module]:
     """The modules that an entry of `exclude` names."""
     named = model.named_modules(remove_duplicate=False)
-    return [
-        module for name, module in named if (fnmatchcase(name, entry) if isinstance(entry, str) else module is entry)
-    ]
+    if isinstance(entry, str):
+        return [module for name, module in named if fnmatchcase(name, entry)]
+    return [module for _, module in named if module is entry]
 
 
 class _Convolved(Exception):
@@ -35,7 +36,7 @@ class _Convolved(Exception):
 
 class _StopAtConvolution(TorchFunctionMode):
     def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _CONVOLVE:
+        if function in _CONVOLUTION_FUNCTIONS:
             raise _Convolved(args[1] if len(args) > 1 else kwargs["weight"])
         return function(*args, **(kwargs or {}))
 
@@ -50,7 +51,7 @@ def _changes_its_weight(layer: Any) -> bool:
         return False
     try:
         state = {name: tensor.to("meta") for name, tensor in (*layer.named_parameters(), *layer.named_buffers())}
-        shape = (1, layer.in_channels, *[64] * len(layer.kernel_size))
+        shape = (1, layer.in_channels, *[_TRIAL_IMAGE_SIDE] * len(layer.kernel_size))
         images = torch.empty(shape, dtype=state["weight"].dtype, device="meta")
         with _StopAtConvolution():
             torch.func.functional_call(_ForwardOnly(layer), {f"layer.{k}": v for k, v in state.items()}, images)
@@ -73,6 +74,7 @@ class _ForwardOnly(nn.Module):
 
 
 def settings_of(layer: Any) -> Settings:
+    """A covered layer's stride, dilation and groups."""
     return (1, 1, 1) if isinstance(layer, nn.Linear) else (layer.stride, layer.dilation, layer.groups)
 
 
@@ -83,8 +85,8 @@ def _why_not_covered(module: nn.Module, linear: bool) -> str | None:
     if isinstance(module, _CONVOLUTIONS):
         return f"{type(module).__name__} changes its weight before using it" if _changes_its_weight(module) else None
     weight = own_weight(module)
-    shaped = weight is not None and not isinstance(weight, nn.UninitializedParameter) and weight.dim() > 2
-    if shaped or (hasattr(module, "kernel_size") and hasattr(module, "weight")):
+    has_kernel_axes = weight is not None and not isinstance(weight, nn.UninitializedParameter) and weight.dim() > 2
+    if has_kernel_axes or (hasattr(module, "kernel_size") and hasattr(module, "weight")):
         return f"{type(module).__name__} is not a torch.nn convolution"
     return ""
 
@@ -96,7 +98,7 @@ def find_layers(
     excluded = {inner for entry in exclude for module in matching(model, entry) for inner in module.modules()}
     layers: dict[str, Any] = {}
     left_out: dict[str, str] = {}
-    owners: dict[tuple[Any, ...], str] = {}
+    first_users: dict[tuple[Any, ...], str] = {}  # by a weight and the settings that it is used with
     for name, module in model.named_modules():
         reason = _why_not_covered(module, linear)
         if reason is None:
@@ -104,8 +106,8 @@ def find_layers(
             use = (id(module if weight is None else weight), *settings_of(module))
             if module in excluded:
                 reason = "excluded"
-            elif owners.setdefault(use, name) != name:
-                reason = f"shares its weight with {owners[use]}"
+            elif first_users.setdefault(use, name) != name:
+                reason = f"shares its weight with {first_users[use]}"
             else:
                 layers[name] = module
         if reason:
@@ -129,7 +131,8 @@ def _from_hooks(layer: Any) -> Tensor:
             return hook.compute_weight(stand_in)
         if isinstance(hook, SpectralNorm) and hook.name == "weight":
             # The power iteration writes to these two, and that step is the forward pass's to take.
-            stand_in.weight_u, stand_in.weight_v = stand_in.weight_u.clone(), stand_in.weight_v.clone()
+            stand_in.weight_u = stand_in.weight_u.clone()
+            stand_in.weight_v = stand_in.weight_v.clone()
             return hook.compute_weight(stand_in, do_power_iteration=layer.training)
     return stand_in.weight if hasattr(stand_in, "weight") else layer.weight
 

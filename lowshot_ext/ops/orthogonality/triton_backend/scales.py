@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from lowshot_ext._triton import entry
-from lowshot_ext.ops.orthogonality.triton_tables import (
+from lowshot_ext.ops.orthogonality.triton_backend.layout import (
     ALONG,
     LAYER_FIELDS,
     OUTER,
@@ -20,22 +20,28 @@ from lowshot_ext.ops.orthogonality.triton_tables import (
     scale_for,
 )
 
+# A layer is measured in parts, and each part has a row of two numbers.
+PART_FIELDS = tl.constexpr(2)
+_LARGEST = tl.constexpr(0)
+_SQUARES = tl.constexpr(1)
+
 
 @entry
 def measure(weights: tl.tensor, parts: tl.tensor, layers: tl.tensor, part_count: tl.int32, RUN: tl.constexpr) -> None:
-    """The largest size and the sum of squares of one of a layer's parts."""
+    """The largest magnitude and the sum of squares of one of a layer's parts."""
     program = tl.program_id(0)
     layer = layers + program // part_count * LAYER_FIELDS
     weights += tl.load(layer + WEIGHT_AT)
     size = field(layer, WEIGHT_SIZE)
-    largest, squares = tl.zeros((RUN,), weights.dtype.element_ty), tl.zeros((RUN,), tl.float64)
+    largest = tl.zeros((RUN,), weights.dtype.element_ty)
+    squares = tl.zeros((RUN,), tl.float64)
     for first in range(program % part_count * RUN, size, part_count * RUN):
         i = first + tl.arange(0, RUN)
         values = tl.load(weights + i, i < size, 0)
         largest = tl.maximum(largest, tl.abs(values))
         squares += values.to(tl.float64) * values.to(tl.float64)
-    tl.store(parts + 2 * program, tl.max(largest).to(tl.float64))
-    tl.store(parts + 2 * program + 1, tl.sum(squares))
+    tl.store(parts + PART_FIELDS * program + _LARGEST, tl.max(largest).to(tl.float64))
+    tl.store(parts + PART_FIELDS * program + _SQUARES, tl.sum(squares))
 
 
 @entry
@@ -45,14 +51,17 @@ def choose_scales(
     layers: tl.tensor,
     part_count: tl.int32,
     scale_free: tl.int32,
-    MOST: tl.constexpr,
+    MAX_PARTS: tl.constexpr,
 ) -> None:
     """The scale-free form is the usual one of the weight times `normaliser`, whose mean squared singular value is 1."""
     number = tl.program_id(0)
-    layer, part = layers + number * LAYER_FIELDS, tl.arange(0, MOST)
-    own_parts, exists = parts + 2 * (number * part_count + part), part < part_count
-    largest, squares = tl.max(tl.load(own_parts, exists, 0)), tl.sum(tl.load(own_parts + 1, exists, 0))
-    # No plane's entry can exceed the sum of its taps' sizes.
+    layer = layers + number * LAYER_FIELDS
+    part = tl.arange(0, MAX_PARTS)
+    own_parts = parts + PART_FIELDS * (number * part_count + part)
+    exists = part < part_count
+    largest = tl.max(tl.load(own_parts + _LARGEST, exists, 0))
+    squares = tl.sum(tl.load(own_parts + _SQUARES, exists, 0))
+    # No plane's entry can exceed the sum of its taps' magnitudes.
     to_stored = scale_for((largest * field(layer, TAPS)).to(scales.dtype.element_ty))
     normaliser = tl.where(squares == 0, 0, tl.sqrt(field(layer, ROWS) / tl.where(squares == 0, 1, squares)))
     normaliser = tl.where(scale_free != 0, normaliser, 1)
@@ -67,13 +76,16 @@ def add_up(
 ) -> None:
     """A layer's value from its tiles' sums, and the factors of its gradient."""
     number = tl.program_id(0)
-    layer, scales = layers + number * LAYER_FIELDS, scales + number * SCALE_FIELDS
+    layer = layers + number * LAYER_FIELDS
+    scales = scales + number * SCALE_FIELDS
     sums += tl.load(layer + SUMS_AT)
-    count, partial = field(layer, SUM_COUNT), tl.zeros((RUN,), tl.float64)
+    count = field(layer, SUM_COUNT)
+    partial = tl.zeros((RUN,), tl.float64)
     for first in range(0, count, RUN):
         i = first + tl.arange(0, RUN)
         partial += tl.load(sums + i, i < count, 0)
-    total, singular_values = tl.sum(partial), field(layer, ROWS)
+    total = tl.sum(partial)
+    singular_values = field(layer, ROWS)
 
     normaliser = tl.load(scales + STORED_UNIT).to(tl.float64) * tl.load(scales + TO_STORED)
     variance = tl.where(normaliser == 0, 0, total / singular_values)

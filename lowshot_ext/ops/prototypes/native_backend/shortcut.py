@@ -22,27 +22,36 @@ from lowshot_ext._torch_compat import (
     unchecked_apply,
 )
 from lowshot_ext.ops.prototypes import arguments, functions
-from lowshot_ext.ops.prototypes.native import RUNNERS
-from lowshot_ext.ops.prototypes.problem import CROSS_ENTROPY, LOG_SOFTMAX, LOGITS, Problem, Shape, operands
+from lowshot_ext.ops.prototypes.native_backend import RUNNERS
+from lowshot_ext.ops.prototypes.native_backend.problem import (
+    CROSS_ENTROPY,
+    LOG_SOFTMAX,
+    LOGITS,
+    Problem,
+    Shape,
+    Targets,
+    shape_of,
+)
 
-_MOST_REMEMBERED = 1024
+_MAX_REMEMBERED = 1024
 # Larger inputs gain nothing, and their gradients should be open to checkpointing and offloading.
-_MOST_VALUES = 1 << 23
+_MAX_VALUES = 1 << 23
 _shapes: dict[tuple[Any, ...], Shape | None] = {}
 
 
 def _checked_shape(op: str, backend: Any, queries: Tensor, prototypes: Tensor, scale: Any, target: Any) -> Shape | None:
+    """What `ready_shape` returns, found by the full checks."""
     if choose_backend(op, backend, queries, prototypes) != "native":
         return None
     require_kernel(op, "native", queries)
     given = (queries, prototypes) if target is None else (queries, prototypes, target)
-    checked = arguments.episodes(*given) if target is None else arguments.episodes_and_target(*given)
-    if any(ours is not theirs or dense(ours) is not ours for ours, theirs in zip(checked, given, strict=True)):
+    prepared = arguments.for_scores(*given) if target is None else arguments.for_loss(*given)
+    if any(dense(after) is not before for before, after in zip(given, prepared, strict=True)):
         return None
     if type(scale) is not float and (scale.dim() or scale.to(queries) is not scale or scale.is_neg()):
         return None
-    is_small = queries.numel() > 0 and queries.numel() + prototypes.numel() <= _MOST_VALUES
-    return operands(queries, prototypes)[0] if is_small else None
+    is_small = queries.numel() > 0 and queries.numel() + prototypes.numel() <= _MAX_VALUES
+    return shape_of(queries, prototypes) if is_small else None
 
 
 def ready_shape(op: str, backend: str, queries: Any, prototypes: Any, scale: Any, target: Any = None) -> Shape | None:
@@ -65,7 +74,7 @@ def ready_shape(op: str, backend: str, queries: Any, prototypes: Any, scale: Any
         return None
     shape = _checked_shape(op, backend, queries, prototypes, scale, target)
     if backend != "auto" or is_settled(op, queries):
-        if len(_shapes) >= _MOST_REMEMBERED:
+        if len(_shapes) >= _MAX_REMEMBERED:
             _shapes.clear()
         _shapes[kind] = shape
     return shape
@@ -78,36 +87,44 @@ class _Loss(torch.autograd.Function):
     def forward(
         ctx: Any, queries: Tensor, prototypes: Tensor, target: Tensor, scale: Any, shape: Shape, options: Any
     ) -> Tensor:
-        ignored, smoothing, reduction = ctx.options = options
-        number, scale = (scale, None) if type(scale) is float else (1.0, scale)
-        ctx.scale = number
-        ctx.save_for_backward(queries, prototypes, scale, target, None, None)
-        labels, soft = (target, None) if target.dtype is torch.int64 else (None, target)
-        targets = (labels, soft, None, ignored, smoothing, reduction == "mean")
-        gradients = ctx.gradients = (
-            empty_like(queries),
-            empty_like(prototypes),
-            None if scale is None else empty_like(scale),
-        )
+        ignore_index, label_smoothing, reduction = options
+        scale_tensor, scale_number = (None, scale) if type(scale) is float else (scale, 1.0)
+        labels, probabilities = (target, None) if target.dtype is torch.int64 else (None, target)
+        targets = Targets(labels, probabilities, None, ignore_index, label_smoothing, reduction == "mean")
         loss = queries.new_empty(())
+        gradients = (empty_like(queries), empty_like(prototypes), None if scale_tensor is None else empty_like(scale))
         problem = Problem(
-            CROSS_ENTROPY, shape, queries, prototypes, scale, number, targets, total=loss, gradients=gradients
+            CROSS_ENTROPY,
+            shape,
+            queries,
+            prototypes,
+            scale_tensor,
+            scale_number,
+            targets,
+            total=loss,
+            gradients=gradients,
         )
         RUNNERS[queries.is_cpu].run(problem)
+        ctx.save_for_backward(queries, prototypes, scale_tensor, target, None, None)
+        ctx.scale_number = scale_number
+        ctx.options = options
+        ctx.gradients = gradients
         return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
         gradients = ctx.gradients
+        is_target_learned = ctx.needs_input_grad[2]
         # With the gradients gone, the public Function raises torch's usual error about a second backward.
-        if is_grad_enabled() or gradients is None or ctx.needs_input_grad[2]:
+        if is_grad_enabled() or gradients is None or is_target_learned:
             return functions.PrototypeCrossEntropyFunction.backward(ctx, upstream)
         if _is_watched(upstream) or graph_is_kept():
             gradients = [None if gradient is None else gradient * upstream for gradient in gradients]
         else:
             ctx.gradients = None
             RUNNERS[upstream.is_cpu].scale_in_place(gradients, upstream)
-        return gradients[0], gradients[1], None, gradients[2], None, None
+        query_gradient, prototype_gradient, scale_gradient = gradients
+        return query_gradient, prototype_gradient, None, scale_gradient, None, None
 
 
 class _Scores(torch.autograd.Function):
@@ -115,13 +132,18 @@ class _Scores(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, queries: Tensor, prototypes: Tensor, scale: Any, shape: Shape, normalise: bool) -> Tensor:
-        number, scale = (scale, None) if type(scale) is float else (1.0, scale)
-        ctx.scale, ctx.normalise, ctx.were_aligned, ctx.shape = number, normalise, True, shape
-        out = queries.new_empty((*queries.shape[:-1], shape[2]))
+        scale_tensor, scale_number = (None, scale) if type(scale) is float else (scale, 1.0)
+        _, _, classes, _ = shape
+        out = queries.new_empty((*queries.shape[:-1], classes))
         distances = empty_like(out)
-        ctx.save_for_backward(queries, prototypes, scale, distances)
-        given = (LOG_SOFTMAX if normalise else LOGITS, shape, queries, prototypes, scale, number)
-        RUNNERS[queries.is_cpu].run(Problem(*given, None, 0, out, distances))
+        head = LOG_SOFTMAX if normalise else LOGITS
+        problem = Problem(head, shape, queries, prototypes, scale_tensor, scale_number, out=out, distances=distances)
+        RUNNERS[queries.is_cpu].run(problem)
+        ctx.save_for_backward(queries, prototypes, scale_tensor, distances)
+        ctx.scale_number = scale_number
+        ctx.normalise = normalise
+        ctx.were_aligned = True
+        ctx.shape = shape
         return out
 
     @staticmethod
@@ -130,12 +152,21 @@ class _Scores(torch.autograd.Function):
             return functions.PrototypeLogitsFunction.backward(ctx, upstream)
         queries, prototypes, scale, distances = ctx.saved_tensors
         # A saved-tensor hook may have given these back in another layout.
-        queries, prototypes, distances = queries.contiguous(), prototypes.contiguous(), distances.contiguous()
-        gradients = empty_like(queries), empty_like(prototypes), None if scale is None else empty_like(scale)
-        given = (LOG_SOFTMAX if ctx.normalise else LOGITS, ctx.shape, queries, prototypes, scale, ctx.scale)
-        RUNNERS[queries.is_cpu].run(
-            Problem(*given, None, 0, None, distances, None, None, upstream.contiguous(), gradients)
+        queries = queries.contiguous()
+        prototypes = prototypes.contiguous()
+        gradients = (empty_like(queries), empty_like(prototypes), None if scale is None else empty_like(scale))
+        problem = Problem(
+            LOG_SOFTMAX if ctx.normalise else LOGITS,
+            ctx.shape,
+            queries,
+            prototypes,
+            scale,
+            ctx.scale_number,
+            distances=distances.contiguous(),
+            upstream=upstream.contiguous(),
+            gradients=gradients,
         )
+        RUNNERS[queries.is_cpu].run(problem)
         return *gradients, None, None
 
 
@@ -144,4 +175,5 @@ def _is_watched(upstream: Tensor) -> bool:
     return is_compiling() or in_func_transform() or is_legacy_batched(upstream) or dispatch_mode_count() > 0
 
 
-loss, scores = unchecked_apply(_Loss), unchecked_apply(_Scores)
+loss = unchecked_apply(_Loss)
+scores = unchecked_apply(_Scores)

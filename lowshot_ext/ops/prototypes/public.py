@@ -6,8 +6,9 @@ from torch import Tensor
 from lowshot_ext._backends import Backend, choose_backend
 from lowshot_ext._derivatives import is_differentiated
 from lowshot_ext._kernel import distinct
-from lowshot_ext.ops.prototypes import arguments, functions, native, shortcut, torch_backend
+from lowshot_ext.ops.prototypes import arguments, functions, native_backend, torch_backend
 from lowshot_ext.ops.prototypes.arguments import Scale
+from lowshot_ext.ops.prototypes.native_backend import shortcut
 
 
 def class_prototypes(x: Tensor, labels: Tensor, num_classes: int, *, backend: Backend = "auto") -> Tensor:
@@ -16,26 +17,36 @@ def class_prototypes(x: Tensor, labels: Tensor, num_classes: int, *, backend: Ba
     Args:
         x: [..., n, D].
         labels: integers [..., n] in [0, num_classes).
-        num_classes: C.
+        num_classes: C, the number of classes.
         backend: "auto", "native" or "torch".
 
     Returns:
         [..., C, D]. A class with no rows gets zeros.
+
+    Example:
+        >>> import torch
+        >>> from lowshot_ext import class_prototypes
+        >>> x = torch.tensor([[0.0, 0.0], [2.0, 4.0], [5.0, 5.0]])
+        >>> class_prototypes(x, torch.tensor([0, 0, 1]), num_classes=2)
+        tensor([[1., 2.],
+                [5., 5.]])
     """
     chosen = choose_backend("class_prototypes", backend, x)
     if chosen == "torch":
-        return torch_backend.means(*arguments.labelled_rows(x, labels, num_classes))
+        return torch_backend.means(*arguments.for_means(x, labels, num_classes))
     return functions.ClassPrototypesFunction.apply(x, labels, num_classes, chosen)
 
 
 def _scores(op: str, queries: Tensor, prototypes: Tensor, scale: Scale, backend: Backend) -> Tensor:
-    normalise, will_backward = op == "prototype_log_softmax", torch.is_grad_enabled()
-    shape = will_backward and shortcut.ready_shape(op, backend, queries, prototypes, scale)
-    if shape and (queries.requires_grad or prototypes.requires_grad):
-        return shortcut.scores(queries, prototypes, scale, shape, normalise)
+    normalise = op == "prototype_log_softmax"
+    will_backward = torch.is_grad_enabled()
+    if will_backward:
+        shape = shortcut.ready_shape(op, backend, queries, prototypes, scale)
+        if shape and (queries.requires_grad or prototypes.requires_grad):
+            return shortcut.scores(queries, prototypes, scale, shape, normalise)
     chosen = choose_backend(op, backend, queries, prototypes)
     if chosen == "torch":
-        return torch_backend.scores(*arguments.episodes(queries, prototypes), scale, normalise)
+        return torch_backend.scores(*arguments.for_scores(queries, prototypes), scale, normalise)
     function = functions.PrototypeLogSoftmaxFunction if normalise else functions.PrototypeLogitsFunction
     return function.apply(queries, distinct(prototypes, queries), scale, chosen, will_backward)
 
@@ -51,6 +62,13 @@ def prototype_logits(queries: Tensor, prototypes: Tensor, scale: Scale = 1.0, *,
 
     Returns:
         [..., Q, C]
+
+    Example:
+        >>> import torch
+        >>> from lowshot_ext import prototype_logits
+        >>> prototypes = torch.tensor([[1.0, 0.0], [3.0, 4.0]])
+        >>> prototype_logits(torch.zeros(1, 2), prototypes)
+        tensor([[ -1., -25.]])
     """
     return _scores("prototype_logits", queries, prototypes, scale, backend)
 
@@ -67,7 +85,14 @@ def prototype_log_softmax(
         backend: "auto", "native" or "torch".
 
     Returns:
-        [..., Q, C]
+        Log-probabilities [..., Q, C].
+
+    Example:
+        >>> import torch
+        >>> from lowshot_ext import prototype_log_softmax
+        >>> prototypes = torch.tensor([[1.0, 0.0], [0.0, 1.0]])
+        >>> prototype_log_softmax(torch.zeros(1, 2), prototypes).exp()
+        tensor([[0.5000, 0.5000]])
     """
     return _scores("prototype_log_softmax", queries, prototypes, scale, backend)
 
@@ -101,6 +126,13 @@ def prototype_cross_entropy(
 
     Returns:
         A scalar, or [..., Q] for "none".
+
+    Example:
+        >>> import torch
+        >>> from lowshot_ext import prototype_cross_entropy
+        >>> prototypes = torch.tensor([[1.0, 0.0], [0.0, 1.0]])
+        >>> prototype_cross_entropy(torch.zeros(1, 2), prototypes, torch.tensor([0]))  # log 2, for a tie
+        tensor(0.6931)
     """
     is_usual = weight is None and type(ignore_index) is int and label_smoothing == 0 and reduction in ("mean", "sum")
     if is_usual and target is not None and torch.is_grad_enabled():
@@ -109,11 +141,21 @@ def prototype_cross_entropy(
             return shortcut.loss(queries, prototypes, target, scale, shape, (ignore_index, 0.0, reduction))
     chosen = choose_backend("prototype_cross_entropy", backend, queries, prototypes)
     if chosen == "torch":
-        queries, prototypes, target = arguments.episodes_and_target(queries, prototypes, target)
+        queries, prototypes, target = arguments.for_loss(queries, prototypes, target)
         options = arguments.loss_options(prototypes, weight, ignore_index, label_smoothing, reduction)
         return torch_backend.loss(queries, prototypes, target, scale, options)
-    given = (queries, distinct(prototypes, queries), target, scale, reduction, chosen, torch.is_grad_enabled())
-    return functions.PrototypeCrossEntropyFunction.apply(*given, weight, ignore_index, label_smoothing)
+    return functions.PrototypeCrossEntropyFunction.apply(
+        queries,
+        distinct(prototypes, queries),
+        target,
+        scale,
+        reduction,
+        chosen,
+        torch.is_grad_enabled(),
+        weight,
+        ignore_index,
+        label_smoothing,
+    )
 
 
 def prototype_topk(queries: Tensor, prototypes: Tensor, k: int, *, backend: Backend = "auto") -> tuple[Tensor, Tensor]:
@@ -122,16 +164,23 @@ def prototype_topk(queries: Tensor, prototypes: Tensor, k: int, *, backend: Back
     Args:
         queries: [..., Q, D].
         prototypes: [..., C, D].
-        k: at most C.
+        k: how many prototypes to find, from 1 to C.
         backend: "auto", "native" or "torch".
 
     Returns:
         Squared distances [..., Q, k], which are differentiable, and int64 indices [..., Q, k].
+
+    Example:
+        >>> import torch
+        >>> from lowshot_ext import prototype_topk
+        >>> prototypes = torch.tensor([[3.0, 4.0], [1.0, 0.0], [0.0, 2.0]])
+        >>> prototype_topk(torch.zeros(1, 2), prototypes, k=2)
+        (tensor([[1., 4.]]), tensor([[1, 2]]))
     """
     chosen = choose_backend("prototype_topk", backend, queries, prototypes)
     if chosen == "torch":
-        return torch_backend.topk(*arguments.episodes_and_k(queries, prototypes, k))
+        return torch_backend.topk(*arguments.for_topk(queries, prototypes, k))
     # A Function costs more than a small search.
     if backend == "auto" and not is_differentiated(queries, prototypes):
-        return native.topk(*arguments.episodes_and_k(queries, prototypes, k))
+        return native_backend.topk(*arguments.for_topk(queries, prototypes, k))
     return functions.PrototypeTopkFunction.apply(queries, distinct(prototypes, queries), k, chosen)

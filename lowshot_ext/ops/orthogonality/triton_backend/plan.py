@@ -14,17 +14,18 @@ import torch
 from torch import Tensor
 
 from lowshot_ext._validation import ceil_div, round_up
-from lowshot_ext.ops.orthogonality.geometry import LayerShape
+from lowshot_ext.ops.orthogonality.arguments import LayerShape
 
 ALIGNMENT = 16  # of a plane's rows, in values, which lets loads be wide and asynchronous
 BUNDLE = 9  # The change of basis keeps this many taps or planes in registers.
-PATCH_ROWS, PATCH_COLUMNS = 8, 32  # cells in one task of the change of basis
+PATCH_ROWS = 8  # in one task of the change of basis
+PATCH_COLUMNS = 32
 PLAIN_PATCH = 32  # the side of such a task for a layer of one tap, which is only copied
-_MOST_CELLS = 2**30
+_MAX_CELLS = 2**30
 
 
 class Layer(NamedTuple):
-    """A row of the table that the kernels read."""
+    """A row of the table that the kernels read. A field that ends in `_at` is where the layer starts in an array."""
 
     planes_at: int
     plane_size: int
@@ -48,7 +49,17 @@ class Layer(NamedTuple):
     transform_at: int
 
 
+class Patch(NamedTuple):
+    """A task of the change of basis: the same block of each of a layer's planes."""
+
+    layer: int
+    first_row: int
+    first_column: int
+
+
 class ResidualTask(NamedTuple):
+    """One tile of one plane's residual, on or above the diagonal."""
+
     layer: int
     plane: int
     down: int  # the tile's row and column
@@ -59,6 +70,8 @@ class ResidualTask(NamedTuple):
 
 
 class GradientTask(NamedTuple):
+    """One tile of one plane's gradient."""
+
     layer: int
     plane: int
     down: int
@@ -69,12 +82,14 @@ class GradientTask(NamedTuple):
 
 
 class Plan(NamedTuple):
-    layers: Tensor
+    """The tables, on the device, and the sizes of the buffers that a call needs."""
+
+    layers: Tensor  # rows of Layer
     transforms: Tensor  # for each layer [taps, planes], both padded to whole bundles
     offsets: Tensor  # for each layer [phases, padded taps]: where a tap is in a filter's channel, or -1
-    patches: Tensor  # layer, first row, first column
-    residual_tasks: Tensor
-    gradient_tasks: Tensor
+    patches: Tensor  # rows of Patch
+    residual_tasks: Tensor  # rows of ResidualTask
+    gradient_tasks: Tensor  # rows of GradientTask
     plane_values: int
     tile_count: int
     largest_weight: int
@@ -88,6 +103,7 @@ def _simplified(shape: LayerShape) -> LayerShape:
 
 
 def _grid(sizes: Sequence[int]) -> Tensor:
+    """[points, axes]: every index of an array of these sizes."""
     return torch.tensor(list(product(*map(range, sizes))))
 
 
@@ -96,12 +112,16 @@ def _transform(taps: tuple[int, ...]) -> Tensor:
     last = torch.tensor(taps) - 1
     lags = 2 * last + 1
     frequencies = _grid(lags.tolist()) - last
-    angles = (_grid(taps) - last // 2).double() / lags @ frequencies[len(frequencies) // 2 :].double().T * (2 * math.pi)
+    frequencies = frequencies[len(frequencies) // 2 :]  # zero, and one of each opposite pair
+    positions = _grid(taps) - last // 2
+    angles = positions.double() / lags @ frequencies.double().T * (2 * math.pi)
     waves = torch.stack([angles.cos(), angles.sin()], -1).flatten(1)
+    # Column 1 is the sine at frequency zero, which is all zeros.
     return torch.cat([waves[:, :1], waves[:, 2:]], 1)
 
 
 def _offsets(shape: LayerShape, entry_stride: int) -> Tensor:
+    """[phases, taps]: where each tap is in a filter's channel, or -1 if it lies past the kernel's edge."""
     kernel = torch.tensor(shape.kernel)
     entries = _grid(shape.taps) * torch.tensor(shape.phases) + _grid(shape.phases)[:, None]
     flat = (entries[..., 0] * kernel[1] + entries[..., 1]) * kernel[2] + entries[..., 2]
@@ -112,7 +132,8 @@ def _bands(rows: int, side: int, tile: int) -> list[range]:
     """For each row of tiles, the columns of tiles that meet its groups."""
     bands = []
     for first in range(0, rows, tile):
-        begin, end = first // side * side, round_up(min(first + tile, rows), side)
+        begin = first // side * side
+        end = round_up(min(first + tile, rows), side)
         bands.append(range(begin // tile, ceil_div(end, tile)))
     return bands
 
@@ -137,19 +158,26 @@ def make_plan(
     shapes: Sequence[LayerShape], channels_last: Sequence[bool], tile: int, dtype: torch.dtype, device: torch.device
 ) -> Plan:
     """`channels_last` says of each weight whether its channels, and not its kernel's entries, are neighbours."""
-    layers, transforms, offsets, patches = [], [], [], []
+    layers = []
+    transforms = []
+    offsets = []
+    patches = []
     residual_tasks: list[ResidualTask] = []
     gradient_tasks: list[GradientTask] = []
     planes_at = tiles_at = weight_at = transform_at = offsets_at = 0
-    for number, (shape, is_last) in enumerate(zip(map(_simplified, shapes), channels_last, strict=True)):
-        entries, phases, transform = math.prod(shape.kernel), math.prod(shape.phases), _transform(shape.taps)
+    for number, (shape, is_channels_last) in enumerate(zip(map(_simplified, shapes), channels_last, strict=True)):
+        entries = math.prod(shape.kernel)
+        phases = math.prod(shape.phases)
+        transform = _transform(shape.taps)
         taps, planes = transform.shape
         side, length = sorted((shape.filters, shape.columns))
-        rows, depth = shape.groups * side, round_up(length, ALIGNMENT)
-        if rows * depth * taps > _MOST_CELLS:
-            raise ValueError(f"the Triton penalty takes layers of up to {_MOST_CELLS} weights; use backend='torch'")
+        rows = shape.groups * side
+        depth = round_up(length, ALIGNMENT)
+        if rows * depth * taps > _MAX_CELLS:
+            raise ValueError(f"the Triton penalty takes layers of up to {_MAX_CELLS} weights; use backend='torch'")
         bands = _bands(rows, side, tile)
-        tiles = {place: n for n, place in enumerate((i, j) for i, band in enumerate(bands) for j in band)}
+        places = [(i, j) for i, band in enumerate(bands) for j in band]
+        tiles = {place: tile_number for tile_number, place in enumerate(places)}
         upper = [(i, j, tiles[i, j], tiles[j, i]) for i, j in tiles if i <= j]
         layer = Layer(
             planes_at=planes_at,
@@ -167,7 +195,7 @@ def make_plan(
             weight_at=weight_at,
             weight_size=shape.groups * shape.filters * shape.channels * entries,
             filter_stride=shape.channels * entries,
-            channel_stride=1 if is_last else entries,
+            channel_stride=1 if is_channels_last else entries,
             phases=phases,
             taps=taps,
             offsets_at=offsets_at,
@@ -175,7 +203,8 @@ def make_plan(
         )
         layers.append(layer)
         transforms.append(_padded(transform, round_up(taps, BUNDLE), round_up(planes, BUNDLE), 0))
-        offsets.append(_padded(_offsets(shape, shape.channels if is_last else 1), phases, round_up(taps, BUNDLE), -1))
+        entry_stride = shape.channels if is_channels_last else 1
+        offsets.append(_padded(_offsets(shape, entry_stride), phases, round_up(taps, BUNDLE), -1))
         height, width = (PLAIN_PATCH, PLAIN_PATCH) if taps == 1 else (PATCH_ROWS, PATCH_COLUMNS)
         corners = (torch.tensor([number]), torch.arange(0, rows, height), torch.arange(0, depth, width))
         patches.append(torch.cartesian_prod(*corners))
