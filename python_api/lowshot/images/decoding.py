@@ -1,72 +1,203 @@
-"""Decodes an image to an upright RGB square."""
+"""Turns an image, from a file or from memory, into upright sRGB pixels.
 
-import io
+Any change to the pixels that come out needs a new `cache.FORMAT`.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from lowshot.errors import InputError, images_extra
+from lowshot.images.colour import srgb_transform
+from lowshot.images.formats import has_16_bit_colour, read_header, read_pixels
+from lowshot.images.pixel_values import to_8_bits
 from lowshot.images.preprocessing import Preprocessing
 
 with images_extra():
-    from PIL import Image, ImageOps
+    from PIL import ExifTags, Image, ImageCms
 
-MOST_PIXELS, MOST_BYTES = 170_000_000, 1 << 30
-# Pillow hands some other formats to outside programs.
-_FORMATS = [
-    name
-    for name in ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
-    if name in Image.registered_extensions().values()
-]
+MAX_BYTES = 1 << 30
+# JPEG's own reduction is coarse, so it leaves the last factor of two to the backbone's filter.
+_DRAFT_MARGIN = 2
+_TURNS_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# A caller's PIL image reads its file when it is first used, and the same one may be given twice.
+_pil_image_lock = threading.Lock()
 
 
-def content(source: Path | np.ndarray) -> bytes | np.ndarray:
-    if isinstance(source, np.ndarray):
-        return source
+@contextmanager
+def _naming_damage() -> Iterator[None]:
     try:
-        if not source.is_file():
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # Pillow's decoders raise errors of many types, and one file must not end a run.
+        raise InputError(f"is damaged ({' '.join(str(error).split()) or type(error).__name__})") from error
+
+
+def _read_file(path: Path) -> bytes:
+    try:
+        if not path.is_file():
             raise InputError("no such file")
-        if source.stat().st_size > MOST_BYTES:
-            raise InputError(f"is larger than {MOST_BYTES:,} bytes")
-        return source.read_bytes()
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"is larger than {MAX_BYTES:,} bytes")
+        return path.read_bytes()
     except OSError as error:
         raise InputError(error.strerror) from error
 
 
-def _rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
-        values = np.asarray(image, dtype=np.float32)
-        top = 65535 if image.mode.startswith("I") or values.max() > 255 else 255 if values.max() > 1 else 1
-        image = Image.fromarray(np.rint(np.nan_to_num(values).clip(0, top) * (255 / top)).astype(np.uint8))
+def _array_pixels(array: np.ndarray) -> np.ndarray:
+    if array.shape[2:] == (1,):
+        array = array[..., 0]
+    if array.ndim < 2 or array.shape[2:] not in ((), (2,), (3,), (4,)) or not array.size:
+        raise InputError(f"must have shape (height, width) with 1 to 4 channels last, got {array.shape}")
+    return to_8_bits(array)
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the other tags, and fails on any that is of an unusual type."""
+    try:
+        turn = _TURNS_BY_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # The pixels are whole, and viewers show them as they are stored.
+        return image
+    return image if turn is None else image.transpose(turn)
+
+
+def _plain(image: Image.Image) -> tuple[Image.Image, ImageCms.ImageCmsTransform | None]:
+    """The image upright, opaque and in 8 bits, and the transform that its colours still need."""
+    transform = srgb_transform(image)
+    image = _upright(image)
+    if _is_deep_grey(image):
+        image = Image.fromarray(to_8_bits(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    mode = transform.input_mode if transform else "L" if image.mode == "L" else "RGB"
+    return (image if image.mode == mode else image.convert(mode)), transform
+
+
+def _in_srgb(image: Image.Image, transform: ImageCms.ImageCmsTransform | None) -> Image.Image:
+    if transform:
+        return transform.apply(image)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def open_image(data: bytes | np.ndarray, least_side: int | None = None) -> Image.Image:
-    """A JPEG may come back smaller, though not below `least_side`, since that is much quicker."""
-    if isinstance(data, np.ndarray):
-        return _rgb(Image.fromarray(data))
-    try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if image.width * image.height > MOST_PIXELS:
-            raise Image.DecompressionBombError
-        if least_side:
-            image.draft("RGB", (2 * least_side, 2 * least_side))
-        ImageOps.exif_transpose(image, in_place=True)
-        return _rgb(image)
-    except Image.DecompressionBombError as error:
-        raise InputError(f"has more than {MOST_PIXELS:,} pixels") from error
-    except Image.UnidentifiedImageError as error:
-        raise InputError(f"is not one of {', '.join(_FORMATS)}" if data else "is empty") from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise InputError(f"is damaged ({error})") from error
+def _load(data: bytes | np.ndarray, min_side: int | None = None) -> Image.Image:
+    return Image.fromarray(_array_pixels(data)) if isinstance(data, np.ndarray) else read_pixels(data, min_side)
+
+
+def _resized(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    """The part that the network sees, at its scale. It is square unless a border is to be added."""
+    if preprocessing.crop_mode == "squash":
+        view_width, view_height = image.size
+    else:
+        view_width = view_height = max(image.size) if preprocessing.crop_mode == "border" else min(image.size)
+    view_width *= preprocessing.crop
+    view_height *= preprocessing.crop
+    width = min(view_width, image.width)
+    height = min(view_height, image.height)
+    left = (image.width - width) / 2
+    top = (image.height - height) / 2
+    size = (
+        max(1, round(preprocessing.size * width / view_width)),
+        max(1, round(preprocessing.size * height / view_height)),
+    )
+    resampling = Image.Resampling[preprocessing.interpolation.upper()]
+    return image.resize(size, resampling, box=(left, top, left + width, top + height))
+
+
+def _with_border(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    size = preprocessing.size
+    if image.size == (size, size):
+        return image
+    square = Image.new("RGB", (size, size), tuple(round(255 * value) for value in preprocessing.mean))
+    square.paste(image, ((size - image.width) // 2, (size - image.height) // 2))
+    return square
+
+
+def content(source: Path | bytes | Image.Image | np.ndarray) -> bytes | np.ndarray:
+    """Reads an image once, into the form that is hashed and decoded.
+
+    Args:
+        source: a file, a file's bytes, a PIL image, or an array [height, width] or [height, width, channels].
+
+    Returns:
+        A file's bytes, or else uint8 pixels.
+
+    Raises:
+        InputError: if it cannot be read. The message gives the cause, and the caller adds the image's name.
+    """
+    if isinstance(source, Path):
+        return _read_file(source)
+    if isinstance(source, np.ndarray):
+        return _array_pixels(source)
+    if isinstance(source, Image.Image):
+        with _naming_damage():
+            with _pil_image_lock:
+                source.load()
+            return _array_pixels(np.asarray(_in_srgb(*_plain(source))))
+    return bytes(source)
+
+
+def open_image(data: bytes | np.ndarray) -> Image.Image:
+    """Decodes a whole image.
+
+    Args:
+        data: what `content` returned.
+
+    Returns:
+        The image in mode RGB, upright and in sRGB. Transparent parts are white.
+    """
+    with _naming_damage():
+        return _in_srgb(*_plain(_load(data)))
 
 
 def decode(data: bytes | np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """uint8 [size, size, 3]."""
-    size = preprocessing.size
-    image = open_image(data, round(size / preprocessing.crop))
-    side = min(image.size) * preprocessing.crop
-    left, top = (image.width - side) / 2, (image.height - side) / 2
-    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC, (left, top, left + side, top + side)))
+    """Decodes an image to the square that a backbone sees.
+
+    Args:
+        data: what `content` returned.
+        preprocessing: the size, the crop and the filter.
+
+    Returns:
+        uint8 [size, size, 3], upright and in sRGB. Transparent parts are white.
+
+    Raises:
+        InputError: if it cannot be decoded. The message gives the cause, and the caller adds the image's name.
+
+    Example:
+        >>> decode(np.full((30, 40), 4095, np.uint16), Preprocessing(16))[0, 0].tolist()
+        [255, 255, 255]
+    """
+    min_side = _DRAFT_MARGIN * round(preprocessing.size / preprocessing.crop)
+    with _naming_damage():
+        image, transform = _plain(_load(data, min_side))
+        # Colours are converted last, when there are few pixels left.
+        image = _in_srgb(_resized(image, preprocessing), transform)
+    return np.asarray(_with_border(image, preprocessing))
+
+
+def decodes_as_in_cache_format_1(data: bytes | np.ndarray) -> bool:
+    """Whether features in a cache of format 1 are still right: it applied no profile, and took all depths for 16 bits.
+
+    Args:
+        data: what `content` returned.
+    """
+    if isinstance(data, np.ndarray):
+        return True
+    with _naming_damage():
+        header = read_header(data)
+        return not (_is_deep_grey(header) or has_16_bit_colour(header) or srgb_transform(header))

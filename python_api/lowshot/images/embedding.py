@@ -1,108 +1,156 @@
-"""Runs a backbone over images, a group at a time."""
+"""Embeds images as a pipeline: some threads read, hash and decode, while others run the network."""
 
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import math
+from collections import deque
+from concurrent.futures import Future
 from contextlib import closing
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 from lowshot.errors import InputError
 from lowshot.images.backbone import Backbone
 from lowshot.images.cache import FeatureCache, digest
 from lowshot.images.decoding import content, decode
-from lowshot.images.networks import UnitVector
-from lowshot.images.preprocessing import Preprocessing, normalised
+from lowshot.images.inference import Inference, batch_size, choose_precision, run_network  # noqa: F401
+from lowshot.images.workers import attempt_each, torch_pool
 from lowshot.io.image_sets import ImageSet
 from lowshot.runtime.progress import progress
 
-# Pixels in one pass through a network: on a CPU, few enough to stay in its cache.
-_BATCH_PIXELS = {"cpu": 1 << 17, "cuda": 1 << 23}
-_GROUP_PIXELS, _MOST_IN_GROUP = 1 << 23, 900
+_DIGEST_BYTES = 32
+# On a GPU, one thread stacks and sends a batch while another waits for the last.
+_GPU_WORKERS = 2
+# Each worker has a batch in hand and another ready.
+_BATCHES_FOR_EACH_WORKER = 2
+_MIN_IMAGES_FOR_PROGRESS = 256
 
 
 class Embedded(NamedTuple):
-    features: np.ndarray  # of the readable images
-    unreadable: dict[int, str]  # the reason, by place
-    computed: int  # how many were not in the cache
-    digests: np.ndarray  # uint8 [readable images, 32]
+    """The features of the readable images, in their order."""
+
+    features: np.ndarray  # float32 [readable, D]
+    unreadable: dict[int, str]  # the reason, by the image's index
+    computed: int  # how many different images were not in the cache
+    digests: np.ndarray  # uint8 [readable, 32]
 
 
-def attempt_each(function: Callable[[Any], Any], sources: Iterable[Any]) -> Iterator[Any]:
-    """On torch's number of threads. An InputError takes the place of that source's result."""
+class _Image(NamedTuple):
+    """An image that has been read. It has either features from the cache, or pixels."""
 
-    def attempt(source: Any) -> Any:
-        try:
-            return function(source)
-        except InputError as error:
-            return InputError(str(error))  # without the traceback, which holds the image
-
-    sources, workers = list(sources), torch.get_num_threads()
-    # Long runs, since handing over a small image costs as much as decoding it.
-    step = 1 + len(sources) // (4 * workers)
-    with ThreadPoolExecutor(workers) as pool:
-        for run in pool.map(
-            lambda first: list(map(attempt, sources[first : first + step])), range(0, len(sources), step)
-        ):
-            yield from run
+    digest: bytes
+    features: np.ndarray | None = None
+    pixels: np.ndarray | None = None
 
 
-@torch.no_grad()
-def run_network(network: nn.Module, pixels: Tensor, preprocessing: Preprocessing, device: torch.device) -> np.ndarray:
-    """`network` must be in evaluation mode, so that no image affects another."""
-    batches = pixels.split(max(4, _BATCH_PIXELS[device.type] // preprocessing.size**2))
-    parts = []
-    for batch in batches:
-        inputs = normalised(batch.to(device), preprocessing)
-        features = network(inputs).flatten(1)
-        if preprocessing.mirror:
-            features = (features + network(inputs.flip(3)).flatten(1)) / 2
-            if isinstance(network, nn.Sequential) and isinstance(network[-1], UnitVector):
-                features = nn.functional.normalize(features)
-        parts.append(features)
-    return torch.cat(parts).numpy(force=True)
+class _Pipeline:
+    """Takes images in order, sends those that need it to the network in batches, and gathers the features."""
+
+    def __init__(self, count: int, backbone: Backbone, device: torch.device) -> None:
+        self.count = count
+        self.backbone = backbone
+        self.device = device
+        self.precision = choose_precision(backbone, device)
+        self.batch_size = batch_size(backbone.preprocessing, device)
+        useful_workers = _GPU_WORKERS if device.type == "cuda" else math.ceil(count / self.batch_size)
+        workers = min(torch.get_num_threads(), useful_workers)
+        self.max_running = _BATCHES_FOR_EACH_WORKER * workers
+        self.pool = torch_pool(workers)
+        self.cache = FeatureCache(backbone.origin, self.precision)
+
+        self.rows: dict[bytes, int] = {}  # by digest, so that copies of an image share a row
+        self.features: np.ndarray | None = None  # made once its width is known
+        self.batch: dict[bytes, np.ndarray] = {}
+        self.running: deque[tuple[list[bytes], Future[np.ndarray]]] = deque()
+        self.computed = 0
+
+    @cached_property
+    def inference(self) -> Inference:
+        """Made only when an image is not in the cache."""
+        return Inference(self.backbone, self.device, self.precision)
+
+    def read(self, source: Any) -> _Image:
+        """This alone runs on the decoding threads."""
+        data = content(source)
+        key = digest(data)
+        features = self.cache.get(key, data)
+        if features is not None:
+            return _Image(key, features=features)
+        return _Image(key, pixels=decode(data, self.backbone.preprocessing))
+
+    def add(self, image: _Image) -> None:
+        if image.digest in self.rows:
+            return
+        self.rows[image.digest] = len(self.rows)
+        if image.features is not None:
+            self._store(image.digest, image.features)
+        elif image.pixels is not None:
+            self.batch[image.digest] = image.pixels
+        if len(self.batch) == self.batch_size:
+            self._submit()
+
+    def finish(self, digests: list[bytes]) -> np.ndarray:
+        """Waits for the network, and returns a row for each of `digests`."""
+        if self.batch:
+            self._submit()
+        while self.running:
+            self._collect()
+        assert self.features is not None
+        if len(self.rows) == len(digests):
+            return self.features[: len(digests)]
+        return self.features[[self.rows[key] for key in digests]]
+
+    def close(self) -> None:
+        self.pool.shutdown(cancel_futures=True)
+        self.cache.close()
+
+    def _submit(self) -> None:
+        self.running.append((list(self.batch), self.pool.submit(self.inference, list(self.batch.values()))))
+        self.batch = {}
+        if len(self.running) > self.max_running:
+            self._collect()
+
+    def _collect(self) -> None:
+        digests, future = self.running.popleft()
+        vectors = dict(zip(digests, future.result(), strict=True))
+        self.cache.put(vectors)
+        self.computed += len(vectors)
+        for key, vector in vectors.items():
+            self._store(key, vector)
+
+    def _store(self, key: bytes, vector: np.ndarray) -> None:
+        if self.features is None:
+            self.features = np.empty((self.count, len(vector)), np.float32)
+        self.features[self.rows[key]] = vector
 
 
 def embed_images(images: ImageSet, backbone: Backbone, device: torch.device, verbose: bool = False) -> Embedded:
-    preprocessing, features, filled, unreadable, computed = (
-        backbone.preprocessing,
-        np.empty((0, 0), np.float32),
-        0,
-        {},
-        0,
-    )
-    digests = bytearray()
-    step = min(_MOST_IN_GROUP, _GROUP_PIXELS // preprocessing.size**2)
+    """Finds the features of each image, in the cache or by running the backbone. Each file is read once.
 
-    def read(place: int) -> tuple[bytes, np.ndarray]:
-        data = content(images.sources[place])
-        return digest(data), decode(data, preprocessing)
+    Args:
+        images: at least one.
+        backbone: its network is built only if an image is not in the cache.
+        device: where the network runs.
+        verbose: whether to show progress on a long run.
 
-    with closing(FeatureCache(backbone.identity)) as cache:
-        for group in progress(range(-(-len(images) // step)), "Embedding", verbose and len(images) > step):
-            places = range(group * step, min(len(images), (group + 1) * step))
-            keys = dict(
-                zip(places, attempt_each(lambda place: digest(content(images.sources[place])), places), strict=True)
-            )
-            vectors = cache.get([key for key in keys.values() if isinstance(key, bytes)])
-            missing = [place for place, key in keys.items() if key not in vectors]
-            decoded = {}
-            for place, result in zip(missing, attempt_each(read, missing), strict=True):
+    Raises:
+        InputError: if no image can be read.
+    """
+    digests: list[bytes] = []
+    unreadable: dict[int, str] = {}
+    indices = progress(range(len(images)), "Embedding", verbose and len(images) >= _MIN_IMAGES_FOR_PROGRESS)
+    with closing(_Pipeline(len(images), backbone, device)) as pipeline:
+        max_ahead = pipeline.max_running * pipeline.batch_size
+        with closing(attempt_each(pipeline.read, images.sources, max_ahead)) as results:
+            for index, result in zip(indices, results, strict=True):
                 if isinstance(result, InputError):
-                    unreadable[place] = str(result)
+                    unreadable[index] = str(result)
                 else:
-                    keys[place], decoded[result[0]] = result  # the file may have changed since it was first read
-            if decoded:
-                network = backbone.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-                found = run_network(network, torch.from_numpy(np.stack(list(decoded.values()))), preprocessing, device)
-                cache.put(new := dict(zip(decoded, found, strict=True)))
-                vectors, computed = vectors | new, computed + len(new)
-            for vector in (vectors[keys[place]] for place in places if place not in unreadable):
-                features = features if filled else np.empty((len(images), len(vector)), np.float32)
-                features[filled], filled = vector, filled + 1
-            digests += b"".join(keys[place] for place in places if place not in unreadable)
-    if not filled:
-        raise InputError(f"no image could be read; {images.items[0]}: {unreadable[0]}")
-    return Embedded(features[:filled], unreadable, computed, np.frombuffer(digests, np.uint8).reshape(-1, 32))
+                    digests.append(result.digest)
+                    pipeline.add(result)
+        if not digests:
+            raise InputError(f"no image could be read; {images.items[0]}: {unreadable[0]}")
+        features = pipeline.finish(digests)
+    digest_rows = np.frombuffer(bytearray().join(digests), np.uint8).reshape(-1, _DIGEST_BYTES)
+    return Embedded(features, unreadable, pipeline.computed, digest_rows)

@@ -1,5 +1,6 @@
 """The settings that turn an image into a network's input. Nothing here needs Pillow or timm."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -37,16 +38,20 @@ class Preprocessing:
     mirror: bool = False
 
 
-def normalised(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """Scales pixels as a network expects them.
+def normaliser(preprocessing: Preprocessing, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Makes the function that scales pixels as a network expects. That function never waits for the device.
 
     Args:
-        pixels: uint8 [n, height, width, 3].
         preprocessing: gives the mean and the standard deviation.
+        device: where the pixels will be.
 
     Returns:
-        float32 [n, 3, height, width], with channels last in memory.
+        A function from uint8 [n, height, width, 3] to float32 [n, 3, height, width], with channels last in memory.
     """
-    mean = 255 * torch.tensor(preprocessing.mean, device=pixels.device)
-    std = 255 * torch.tensor(preprocessing.std, device=pixels.device)
-    return pixels.float().sub_(mean).div_(std).permute(0, 3, 1, 2)
+    mean = 255 * torch.tensor(preprocessing.mean, device=device)
+    std = 255 * torch.tensor(preprocessing.std, device=device)
+    return lambda pixels: pixels.float().sub_(mean).div_(std).permute(0, 3, 1, 2)
+
+
+def normalised(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
+    return normaliser(preprocessing, pixels.device)(pixels)
