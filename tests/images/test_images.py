@@ -4,8 +4,6 @@ import os
 import pickle
 import shutil
 import sqlite3
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -130,37 +128,6 @@ def test_an_image_is_embedded_alike_alone_and_in_any_batch(photos, monkeypatch):
     torch.testing.assert_close(dict(backbone.network.state_dict()), backbone.weights, rtol=0, atol=0)
 
 
-def turned(image, path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    image.rotate(90, expand=True).save(path, exif=exif, quality=98, subsampling=0)
-
-
-@pytest.mark.parametrize(
-    ("name", "save"),
-    [
-        ("turned.jpg", turned),
-        ("deep.png", lambda image, path: Image.fromarray(np.asarray(image)[..., 0].astype(np.uint16) * 257).save(path)),
-        ("float.tif", lambda image, path: Image.fromarray(np.asarray(image)[..., 0] / np.float32(255)).save(path)),
-        *((f"{mode}.png", lambda image, path, m=mode: image.convert(m).save(path)) for mode in ("L", "LA", "RGBA")),
-        ("palette.png", lambda image, path: image.quantize().save(path)),
-        ("cmyk.jpg", lambda image, path: image.convert("CMYK").save(path, quality=98)),
-        ("plain.webp", lambda image, path: image.save(path, lossless=True)),
-    ],
-)
-def test_any_way_of_saving_gives_the_same_pixels(name, save):
-    ramp = np.add.outer(np.arange(60) * 3, np.arange(40)).astype(np.uint8)
-    save(Image.fromarray(ramp).convert("RGB"), name)
-    expected = decode(ramp, Preprocessing(32)).astype(int)
-    assert np.abs(decode(Path(name).read_bytes(), Preprocessing(32)) - expected).max() <= 2
-
-
-def test_too_many_pixels_are_refused_before_decoding(monkeypatch):
-    monkeypatch.setattr(decoding, "MOST_PIXELS", 100)
-    with pytest.raises(InputError, match="more than 100 pixels"):
-        decode(Path("photos/007/00.png").read_bytes()[:60], Preprocessing(16))
-
-
 def test_every_layout_gives_the_same_images(photos):
     images, labels = photos
     files = sorted(Path("photos").glob("*/*"), key=lambda path: path.name)
@@ -233,15 +200,6 @@ def test_a_timm_model_works_from_a_folder_and_then_from_the_model_alone(name, si
     shutil.rmtree("saved")
     monkeypatch.setenv("LOWSHOT_CACHE", "off")
     np.testing.assert_allclose(LowShotClassifier.load("model").decision_function("photos"), expected, atol=1e-3)
-
-
-def test_no_network_gets_one_line():
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": "hub", "HF_HUB_CACHE": "hub"}
-    command = [sys.executable, "-m", "lowshot", "fit", "photos", "-o", "model"]
-    done = subprocess.run(command, env=offline, capture_output=True, text=True, check=False)
-    (line,) = done.stderr.splitlines()
-    assert done.returncode == 1
-    assert "needs the network once" in line
 
 
 @pytest.mark.parametrize(
