@@ -6,23 +6,56 @@ from torch import Tensor
 
 
 def distinct_numbers(rng: np.random.Generator, sizes: np.ndarray, count: int) -> np.ndarray:
-    """For each size, `count` different numbers below it, in random order. Floyd's method, so large sizes are free."""
+    """Draw without replacement, by Floyd's method, whose cost does not depend on the sizes.
+
+    Args:
+        rng: the source of randomness.
+        sizes: [n]. None is below `count`.
+        count: how many numbers to draw below each size.
+
+    Returns:
+        [n, count]: for each size, different numbers below it, in random order.
+    """
     drawn = np.empty((count, len(sizes)), np.int64)
     for step in range(count):
-        last = sizes - count + step
-        number = (rng.random(len(sizes)) * (last + 1)).astype(np.int64)
-        drawn[step] = np.where((drawn[:step] == number).any(0), last, number)
+        largest = sizes - count + step
+        number = (rng.random(len(sizes)) * (largest + 1)).astype(np.int64)
+        is_taken = (drawn[:step] == number).any(0)
+        drawn[step] = np.where(is_taken, largest, number)
     return rng.permuted(drawn.T, axis=1)
+
+
+def draw_rows(counts: Tensor, classes: Tensor, rows: int, rng: np.random.Generator) -> Tensor:
+    """Draw different rows from each of the given classes.
+
+    Args:
+        counts: each class's number of rows. None is below `rows`.
+        classes: [episodes, ways].
+        rows: how many to draw from each.
+        rng: the source of randomness.
+
+    Returns:
+        Places [episodes, ways, rows] among rows that lie class by class.
+    """
+    starts = counts.cumsum(0) - counts
+    ranks = distinct_numbers(rng, counts[classes].numpy().ravel(), rows)
+    return starts[classes][..., None] + torch.from_numpy(ranks).reshape(*classes.shape, rows)
 
 
 def draw_episodes(
     counts: Tensor, episodes: int, ways: int, rows: int, rng: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Classes [episodes, ways], and places [episodes, ways, rows] among rows that lie class by class.
+    """Draw each episode's classes, and then their rows.
 
-    `counts` is each class's number of rows, and none is below `rows`.
+    Args:
+        counts: each class's number of rows. None is below `rows`.
+        episodes: how many episodes to draw.
+        ways: the number of classes in each.
+        rows: how many rows to draw from each class.
+        rng: the source of randomness.
+
+    Returns:
+        Classes [episodes, ways], and places [episodes, ways, rows] among rows that lie class by class.
     """
-    sizes = counts.numpy()
-    classes = distinct_numbers(rng, np.full(episodes, len(sizes)), ways)
-    ranks = distinct_numbers(rng, sizes[classes].ravel(), rows).reshape(episodes, ways, rows)
-    return torch.from_numpy(classes), torch.from_numpy((sizes.cumsum() - sizes)[classes][..., None] + ranks)
+    classes = torch.from_numpy(distinct_numbers(rng, np.full(episodes, len(counts)), ways))
+    return classes, draw_rows(counts, classes, rows, rng)

@@ -1,52 +1,171 @@
 """The CP-AAN paper's protocol: all novel classes at once, alone (LSL) and among the base classes (GLSL)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lowshot.data.classes import ClassRows
 from lowshot.data.split import Split
-from lowshot.evaluation.results import Results
+from lowshot.errors import about
+from lowshot.evaluation.learners import Learner, Predictor, check_scores
+from lowshot.evaluation.results import Draw, Results
 from lowshot.model.fitted import Model
 from lowshot.runtime.progress import progress
 
-
-def _ranks(logits: Tensor, labels: Tensor) -> Tensor:
-    """How many classes come before the true one. A tie goes to the earlier class, as in `predict`."""
-    true = logits.gather(1, labels[:, None])
-    return ((logits > true) | ((logits == true) & (torch.arange(logits.shape[1]) < labels[:, None]))).sum(1)
+_SCORES_AT_ONCE = 1 << 22
+_TOPS = (1, 5)
 
 
-def _accuracies(model: Model, split: Split) -> dict[str, np.ndarray]:
-    base, queries = split.base_count, split.queries
-    among_all, among_novel = [], []
+class _Ranks(NamedTuple):
+    """For each query, how many classes come before its own. NaN says only that some class does."""
+
+    among_all: Tensor  # [queries]
+    among_novel: Tensor  # [queries of novel classes]
+
+
+def _batches(queries: ClassRows) -> Iterator[tuple[Tensor, Tensor]]:
+    """Rows and their classes, so few at a time that their scores are small however many classes there are."""
+    size = 1 + _SCORES_AT_ONCE // len(queries)
     for rows, labels in queries.chunks():
-        logits = model.logits(rows).cpu()
-        among_all.append(_ranks(logits, labels))
-        among_novel.append(_ranks(logits[:, base:], (labels - base).clamp(min=0)))
+        yield from zip(rows.split(size), labels.split(size), strict=True)
 
-    def per_class(ranks: list[Tensor], top: int) -> np.ndarray:
-        return np.bincount(queries.labels, torch.cat(ranks) < top) / queries.counts.numpy()
 
-    found: dict[str, np.ndarray] = {}
-    for top in (1, 5):
-        everywhere = per_class(among_all, top)
-        found |= {f"novel top-{top}": per_class(among_novel, top)[base:], f"all top-{top}": everywhere}
-        if base:
-            found |= {f"base among all top-{top}": everywhere[:base], f"novel among all top-{top}": everywhere[base:]}
-    return found
+def mark_classes_ahead(scores: Tensor, labels: Tensor) -> Tensor:
+    """Find the classes that rank before each query's own. A tie goes to the earlier class, as in `predict`.
+
+    Args:
+        scores: [queries, classes]. They are overwritten, which is several times quicker than making masks.
+        labels: [queries], in rising order, on the CPU.
+
+    Returns:
+        `scores`, with 1 for such a class and 0 for any other.
+    """
+    first = int(labels[0])
+    last = int(labels[-1])
+    own_class = labels.to(scores.device)[:, None]
+    own_score = scores.gather(1, own_class)
+    # Only the classes from `first` to `last` are earlier than some queries' own classes and not others'.
+    scores[:, :first].ge_(own_score)
+    scores[:, last:].gt_(own_score)
+    between = scores[:, first:last]
+    is_earlier = torch.arange(first, last, device=scores.device) < own_class
+    between.copy_(torch.where(is_earlier, between >= own_score, between > own_score))
+    return scores
+
+
+def _ranks_by_model(model: Model, split: Split, shots: ClassRows) -> _Ranks:
+    """Among the novel classes, the base classes' scores are masked."""
+    grown = model.grown(shots)
+    among_all = []
+    among_novel = []
+    for rows, labels in _batches(split.queries):
+        scores = grown.logits(rows)
+        check_scores(scores, len(rows), len(split.names))
+        is_ahead = mark_classes_ahead(scores, labels)
+        novel_ahead = is_ahead[:, split.base_count :].sum(1).cpu()
+        among_all.append(novel_ahead + is_ahead[:, : split.base_count].sum(1).cpu())
+        among_novel.append(novel_ahead[labels >= split.base_count])
+    return _Ranks(torch.cat(among_all), torch.cat(among_novel))
+
+
+def _ranks_by_predictor(predictor: Predictor, queries: ClassRows) -> Tensor:
+    """The predicted class comes first, whatever the scores say. They order the other classes."""
+    parts = []
+    for rows, labels in _batches(queries):
+        predicted = predictor.predict(rows)
+        scores = predictor.scores(rows)
+        is_unscored = scores.isnan().any(1)
+        is_ahead = mark_classes_ahead(scores, labels).scatter_(1, predicted[:, None], 1)
+        ranks = is_ahead.sum(1).masked_fill(is_unscored, torch.nan)
+        parts.append(ranks.masked_fill(predicted == labels, 0))
+    return torch.cat(parts)
+
+
+def _ranks_by_learner(learner: Learner, split: Split, shots: ClassRows) -> _Ranks:
+    """A learner's predictions cannot be masked, so it is fitted to the novel classes alone, and again to all."""
+    is_novel = ~split.is_base
+    among_novel = _ranks_by_predictor(learner.fit(shots.classes(is_novel)), split.queries.classes(is_novel))
+    if split.base_count == 0:
+        return _Ranks(among_novel, among_novel)
+    base = split.pool.where(split.is_base[split.pool.labels])
+    everything = ClassRows(base.features, torch.cat([base.order, shots.order]), base.counts + shots.counts)
+    return _Ranks(_ranks_by_predictor(learner.fit(everything), split.queries), among_novel)
+
+
+def _top_accuracy(ranks: Tensor, counts: Tensor, top: int) -> np.ndarray:
+    """For each class, the share of its queries that have it among their first `top` classes."""
+    hits = (ranks < top).double()
+    if top > 1:
+        hits[ranks.isnan()] = torch.nan
+    return np.bincount(torch.repeat_interleave(counts), hits) / counts.numpy()
+
+
+def _one_trial(method: Model | Learner, split: Split, shots: ClassRows) -> dict[str, np.ndarray]:
+    """Each class's accuracy, for each metric."""
+    if isinstance(method, Model):
+        ranks = _ranks_by_model(method, split, shots)
+    else:
+        ranks = _ranks_by_learner(method, split, shots)
+    counts = split.queries.counts
+    accuracies = {}
+    for top in _TOPS:
+        among_all = _top_accuracy(ranks.among_all, counts, top)
+        accuracies[f"novel top-{top}"] = _top_accuracy(ranks.among_novel, counts[split.base_count :], top)
+        accuracies[f"all top-{top}"] = among_all
+        if split.base_count:
+            accuracies[f"base among all top-{top}"] = among_all[: split.base_count]
+            accuracies[f"novel among all top-{top}"] = among_all[split.base_count :]
+    return accuracies
+
+
+def _items_by_class(rows: ClassRows, items: np.ndarray) -> list[list[object]]:
+    return [items[numbers.numpy()].tolist() for numbers in rows.order.split(rows.counts.tolist())]
+
+
+def _draws(split: Split, shots: int, trials: int, seed: int, items: np.ndarray) -> list[Draw]:
+    classes = split.names.tolist()
+    queries = _items_by_class(split.queries, items[split.query_offset :])
+    return [Draw(classes, _items_by_class(split.shots(shots, seed, trial), items), queries) for trial in range(trials)]
 
 
 def evaluate_lowshot(
-    models: Mapping[str, Model], split: Split, shots: Sequence[int], trials: int, seed: int, verbose: bool = False
+    methods: Mapping[str, Model | Learner],
+    split: Split,
+    shots: Sequence[int],
+    trials: int,
+    seed: int,
+    verbose: bool = False,
+    items: np.ndarray | None = None,
 ) -> Results:
-    """`models` know the base classes only. Each trial gives all of them the same shots."""
-    trials = len(split.fixed_shots) or trials
-    protocol = split.description | {"name": "low-shot", "trials": trials, "seed": seed}
-    runs = [(name, count) for name in models for count in shots]
-    results = Results(protocol, {name: {} for name in models})
-    for name, count in (runs[i] for i in progress(range(len(runs)), "Evaluating", verbose)):
-        found = [_accuracies(models[name].grown(split.shots(count, seed, trial)), split) for trial in range(trials)]
-        results.per_class[name][count] = {metric: np.mean([f[metric] for f in found], 0) for metric in found[0]}
+    """Give every method the same shots of all the novel classes, and rank the classes for every query.
+
+    Args:
+        methods: by name. A model knows the base classes only.
+        split: the classes and rows.
+        shots: the numbers of rows to give each novel class.
+        trials: how often to draw them. A benchmark has its own number.
+        seed: decides the draws.
+        verbose: whether to show progress on standard error.
+        items: the name of each row of the data and then of the test data, if the draws are to be kept.
+
+    Returns:
+        Top-1 and top-5 accuracy, among the novel classes and among all.
+    """
+    if split.benchmark:
+        trials = len(split.benchmark.shots)
+    results = Results(split.description | {"name": "low-shot", "trials": trials, "seed": seed})
+    runs = [(name, count) for name in methods for count in shots]
+    for run in progress(range(len(runs)), "Evaluating", verbose):
+        name, count = runs[run]
+        with about(f"method {name!r}"):
+            found = [_one_trial(methods[name], split, split.shots(count, seed, trial)) for trial in range(trials)]
+        by_trial_and_class = {metric: np.stack([trial[metric] for trial in found]) for metric in found[0]}
+        per_class = {metric: table.mean(0) for metric, table in by_trial_and_class.items()}
+        per_trial = {metric: table.mean(1) for metric, table in by_trial_and_class.items()}
+        results.record(name, count, per_class, per_trial)
+    if items is not None:
+        results.kept_draws = {count: _draws(split, count, trials, seed, items) for count in shots}
     return results

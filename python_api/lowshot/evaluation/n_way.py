@@ -2,105 +2,284 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lowshot.data.classes import ClassRows, EpisodeMemory
-from lowshot.data.episodes import draw_episodes
-from lowshot.data.split import Split, check_counts
-from lowshot.errors import InputError, check_integer
-from lowshot.evaluation.results import Results
+from lowshot.data.episodes import draw_episodes, draw_rows
+from lowshot.data.split import Split, check_counts, small_class_advice
+from lowshot.errors import InputError, about, check_integer
+from lowshot.evaluation.learners import Learner, check_scores
+from lowshot.evaluation.results import Draw, Results
+from lowshot.methods.baselines.closed_form import Prototypes
+from lowshot.methods.interface import Method
 from lowshot.model.fitted import Model
 from lowshot.runtime.progress import progress
 from lowshot_ext import prototype_topk
 
-_MOST_DRAWN_ROWS = 200_000_000
-# Values gathered at once: on a CPU, few enough to stay in its cache.
+_MAX_DRAWN_ROWS = 200_000_000
+# How many values are gathered at once: on a CPU, few enough to stay in its cache.
 _VALUES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 27}
+# Two squared distances that differ by less than this share may be in the wrong order after rounding to float32.
+_NEAR_TIE = 1e-5
+
+
+class Picks(NamedTuple):
+    """The support rows or the queries of many episodes.
+
+    Attributes:
+        features: [rows, D].
+        numbers: rows of `features`, [episodes, ways, rows of each way].
+    """
+
+    features: np.ndarray
+    numbers: Tensor
+
+    def episode(self, number: int) -> ClassRows:
+        """The rows of the episode with that number, with its ways as the classes."""
+        _, ways, count = self.numbers.shape
+        return ClassRows(self.features, self.numbers[number].flatten(), torch.full((ways,), count))
 
 
 @dataclass(frozen=True)
 class Episodes:
+    """The form of N-way episodes.
+
+    Attributes:
+        ways: the classes in each episode.
+        queries: the queries of each class.
+        count: the number of episodes.
+    """
+
     ways: int = 5
-    queries: int = 15  # of each class
+    queries: int = 15
     count: int = 1000
 
+    def __post_init__(self) -> None:
+        check_integer("ways", self.ways, 2)
+        check_integer("queries", self.queries, 1)
+        check_integer("tasks", self.count, 1)
+
     def check(self, split: Split, shots: int) -> None:
-        for name, value, least in (("ways", self.ways, 2), ("queries", self.queries, 1), ("tasks", self.count, 1)):
-            check_integer(name, value, least)
-        novel = split.names[split.base_count :]
-        if len(novel) < self.ways:
-            raise InputError(f"{self.ways}-way episodes need that many novel classes, but there are {len(novel)}")
-        check_counts(
-            novel, split.novel_rows.counts, shots + self.queries, f"for {shots} shots and {self.queries} queries"
+        """Refuse a split that cannot give these episodes, and say what to do.
+
+        Args:
+            split: the classes and rows.
+            shots: the most that will be asked for.
+        """
+        names = split.novel_names
+        if len(names) < self.ways:
+            advice = "use fewer --ways" + (", or fewer --base-classes" if split.base_count else "")
+            raise InputError(
+                f"{self.ways}-way episodes need that many novel classes, but there are {len(names)}; {advice}"
+            )
+        rows_needed = shots + self.queries
+        if split.has_test_queries:
+            counts = split.pool.counts[split.base_count :]
+            check_counts(names, counts, shots, "to learn from", small_class_advice("shots", int(counts.min()), shots))
+            counts = split.queries.counts[split.base_count :]
+            advice = f"use --queries {int(counts.min())} or less" if counts.all() else "add its rows there"
+            check_counts(names, counts, self.queries, "as queries in the test data", advice)
+        else:
+            counts = split.novel_rows.counts
+            smallest = int(counts.min())
+            if smallest > shots:
+                advice = small_class_advice("queries", smallest - shots, rows_needed)
+            else:
+                advice = small_class_advice("queries 1 and --shots", smallest - 1, rows_needed)
+            check_counts(names, counts, rows_needed, f"for {shots} shots and {self.queries} queries", advice)
+        if self.count * self.ways * rows_needed > _MAX_DRAWN_ROWS:
+            raise InputError(f"the episodes would draw more than {_MAX_DRAWN_ROWS:,} rows; ask for fewer tasks")
+
+    def draw(self, split: Split, shots: int, seed: int) -> tuple[Tensor, Picks, Picks]:
+        """Draw the episodes.
+
+        Args:
+            split: the classes and rows.
+            shots: the support rows of each class.
+            seed: decides the draws.
+
+        Returns:
+            The classes [episodes, ways], numbered among the novel ones; the support rows; and the queries.
+        """
+        rng = np.random.default_rng([seed, shots])
+        if split.has_test_queries:
+            support_rows = split.pool.classes(~split.is_base)
+            query_rows = split.queries.classes(~split.is_base)
+            classes, support = draw_episodes(support_rows.counts, self.count, self.ways, shots, rng)
+            queries = draw_rows(query_rows.counts, classes, self.queries, rng)
+        else:
+            support_rows = query_rows = split.novel_rows
+            classes, places = draw_episodes(support_rows.counts, self.count, self.ways, shots + self.queries, rng)
+            support, queries = places.split([shots, self.queries], dim=-1)
+        return (
+            classes,
+            Picks(support_rows.features, support_rows.order[support]),
+            Picks(query_rows.features, query_rows.order[queries]),
         )
-        if self.count * self.ways * (shots + self.queries) > _MOST_DRAWN_ROWS:
-            raise InputError(f"the episodes would draw more than {_MOST_DRAWN_ROWS:,} rows; ask for fewer tasks")
 
 
-def _batched(model: Model, rows: ClassRows, support: Tensor, queries: Tensor) -> Tensor:
-    method, used = model.method, torch.zeros(len(rows.order), dtype=torch.bool)
-    used[support], used[queries] = True, True
-    points, places = rows.where(used).mapped(method.points, method.device), (used.cumsum(0) - 1).to(method.device)
-    directions, step = (
-        method.normalised(points),
-        1 + _VALUES_AT_ONCE[method.device.type] // (queries[0].numel() * rows.dimensions),
-    )
-
-    def gathered(source: Tensor, wanted: Tensor) -> Tensor:
-        return source.index_select(0, wanted.flatten()).unflatten(0, wanted.shape)
-
-    nearest = [
-        prototype_topk(gathered(directions, asked.flatten(1)), method.prototypes_of(gathered(points, shots)), 1)[1]
-        for shots, asked in zip(places[support].split(step), places[queries].split(step), strict=True)
-    ]
-    return torch.cat(nearest).view_as(queries).cpu()
+def _as_points(method: Method, picks: Picks) -> tuple[Tensor, Tensor]:
+    """Each row that is used, once, in the method's space; and the place of each pick among those points."""
+    is_used = torch.zeros(len(picks.features), dtype=torch.bool)
+    is_used[picks.numbers] = True
+    used = is_used.nonzero()[:, 0]
+    rows = method.prepared(ClassRows(picks.features, used, torch.tensor([len(used)])))
+    places = is_used.cumsum(0)[picks.numbers] - 1
+    return rows.mapped(method.points, method.device), places.to(method.device)
 
 
-def _one_by_one(model: Model, rows: ClassRows, support: Tensor, queries: Tensor) -> Tensor:
-    method, predicted = model.method.copy(), torch.empty_like(queries)
-    everyone = torch.ones(support.shape[1], dtype=torch.bool)
-    for episode, (shots, asked) in enumerate(zip(support, queries, strict=True)):
-        method.update(EpisodeMemory.of(rows.rows(shots.flatten()).unflatten(0, shots.shape), model.memory), everyone)
-        predicted[episode] = method.scores(method.points(rows.rows(asked.flatten()))).argmax(1).view_as(asked)
+def _gather(points: Tensor, places: Tensor) -> Tensor:
+    """`points[places]`, by a quicker route."""
+    return points.index_select(0, places.flatten()).unflatten(0, places.shape)
+
+
+def _settle_near_ties(predicted: Tensor, is_near_tie: Tensor, support: Picks, queries: Picks) -> None:
+    """Classify such queries again, in float64 on the features as given, with a tie going to the earlier way.
+
+    So plain prototypes agree with any exact implementation, even on whole-number features, where ties are common.
+    """
+    for episode in is_near_tie.any(1).nonzero()[:, 0].tolist():
+        shots = support.episode(episode)
+        means = shots.rows().double().unflatten(0, (len(shots), -1)).mean(1)
+        rows = queries.episode(episode).rows(is_near_tie[episode]).double()
+        distances = torch.cdist(rows, means, compute_mode="donot_use_mm_for_euclid_dist")
+        predicted[episode, is_near_tie[episode]] = distances.argmin(1)
+
+
+def _predict_in_batches(method: Method, support: Picks, queries: Picks) -> Tensor:
+    """For a method whose `means_suffice`."""
+    if support.features is queries.features:
+        both = Picks(support.features, torch.cat([support.numbers, queries.numbers], -1))
+        support_points, places = _as_points(method, both)
+        query_points = support_points
+        support_places, query_places = places.tensor_split([support.numbers.shape[-1]], -1)
+    else:
+        support_points, support_places = _as_points(method, support)
+        query_points, query_places = _as_points(method, queries)
+    query_points = method.normalised(query_points)
+
+    values_in_episode = (support_places[0].numel() + query_places[0].numel()) * support_points.shape[1]
+    batch_size = 1 + _VALUES_AT_ONCE[method.device.type] // values_in_episode
+    all_distances = []
+    all_nearest = []
+    for shots, asked in zip(support_places.split(batch_size), query_places.split(batch_size), strict=True):
+        prototypes = method.prototypes_of(_gather(support_points, shots))
+        distances, nearest = prototype_topk(_gather(query_points, asked.flatten(1)), prototypes, 2)
+        all_distances.append(distances)
+        all_nearest.append(nearest[..., 0])
+    predicted = torch.cat(all_nearest).cpu()
+    best, runner_up = torch.cat(all_distances).cpu().unbind(-1)
+    check_scores(best, *predicted.shape)
+    if type(method) is Prototypes:
+        _settle_near_ties(predicted, runner_up - best <= _NEAR_TIE * runner_up, support, queries)
     return predicted
 
 
+def _predict_by_model(model: Model, support: Picks, queries: Picks) -> Tensor:
+    method = model.method.copy()
+    episodes, ways, shots = support.numbers.shape
+    every_way = torch.ones(ways, dtype=torch.bool)
+    predicted = []
+    for episode in range(episodes):
+        prepared = method.prepared(support.episode(episode)).rows()
+        method.update(EpisodeMemory.of(prepared.unflatten(0, (ways, shots)), model.memory), every_way)
+        rows = queries.episode(episode).rows()
+        scores = method(rows.to(method.device))
+        check_scores(scores, len(rows), ways)
+        predicted.append(scores.argmax(1))
+    return torch.stack(predicted).cpu()
+
+
+def _predict_by_learner(learner: Learner, support: Picks, queries: Picks) -> Tensor:
+    predicted = []
+    for episode in range(len(support.numbers)):
+        predictor = learner.fit(support.episode(episode))
+        predicted.append(predictor.predict(queries.episode(episode).rows()))
+    return torch.stack(predicted)
+
+
 @torch.no_grad()
-def predict_episodes(model: Model, rows: ClassRows, support: Tensor, queries: Tensor) -> Tensor:
-    """Each query's predicted way, from places [episodes, ways, n] in `rows`. No query affects another."""
-    return (_batched if model.method.means_suffice else _one_by_one)(
-        model, model.method.prepared(rows), support, queries
-    )
+def predict_episodes(method: Model | Learner, support: Picks, queries: Picks) -> Tensor:
+    """Classify the queries of many episodes.
+
+    Args:
+        method: a model that knows the base classes only, or a learner.
+        support: each episode's shots.
+        queries: its queries.
+
+    Returns:
+        Each query's predicted way, [episodes, ways, queries].
+    """
+    if not isinstance(method, Model):
+        predicted = _predict_by_learner(method, support, queries)
+    elif method.method.means_suffice:
+        predicted = _predict_in_batches(method.method, support, queries)
+    else:
+        predicted = _predict_by_model(method, support, queries)
+    return predicted.view(queries.numbers.shape)
 
 
-def per_class_accuracy(classes: Tensor, predicted: Tensor) -> np.ndarray:
-    """For each class drawn. Those drawn more often lie further out, so that the mean is that of all queries."""
-    right = (predicted == torch.arange(classes.shape[1])[:, None]).double().mean(2).flatten()
-    draws, sums = np.bincount(classes.flatten()), np.bincount(classes.flatten(), right)
-    mean, drawn = right.mean().item(), draws > 0
-    return mean + (sums - mean * draws)[drawn] / draws[drawn].mean()
+def _per_class_accuracy(classes: Tensor, accuracy: Tensor) -> np.ndarray:
+    """A value for each class that was drawn, from the classes and accuracy [episodes, ways] of every way.
+
+    A class's distance from the overall mean is weighted by how often it was drawn, so the values have that mean.
+    """
+    overall = accuracy.mean().item()
+    draws = np.bincount(classes.flatten())
+    deviations = np.bincount(classes.flatten(), accuracy.flatten()) - overall * draws
+    was_drawn = draws > 0
+    return overall + deviations[was_drawn] / draws[was_drawn].mean()
+
+
+def _draws(split: Split, classes: Tensor, support: Picks, queries: Picks, items: np.ndarray) -> list[Draw]:
+    names = split.novel_names[classes.numpy()].tolist()
+    support_items = items[support.numbers.numpy()].tolist()
+    query_items = items[queries.numbers.numpy() + split.query_offset].tolist()
+    return [Draw(*parts) for parts in zip(names, support_items, query_items, strict=True)]
 
 
 def evaluate_episodes(
-    models: Mapping[str, Model],
+    methods: Mapping[str, Model | Learner],
     split: Split,
     shots: Sequence[int],
     episodes: Episodes,
     seed: int,
     verbose: bool = False,
+    items: np.ndarray | None = None,
 ) -> Results:
-    """All methods get the same episodes."""
+    """Give every method the same N-way episodes.
+
+    Args:
+        methods: by name. A model knows the base classes only.
+        split: the classes and rows.
+        shots: the numbers of support rows of each class.
+        episodes: their form and number.
+        seed: decides the draws.
+        verbose: whether to show progress on standard error.
+        items: the name of each row of the data and then of the test data, if the draws are to be kept.
+
+    Returns:
+        The metric "accuracy".
+    """
     episodes.check(split, max(shots))
-    protocol = split.description | {"name": "episodes", "ways": episodes.ways, "queries": episodes.queries}
-    results = Results(protocol | {"tasks": episodes.count, "seed": seed}, {name: {} for name in models})
-    rows, names = split.novel_rows, list(models)
+    numbers = {"ways": episodes.ways, "queries": episodes.queries, "tasks": episodes.count, "seed": seed}
+    # JSON cannot hold numpy's integers.
+    results = Results(split.description | {"name": "episodes"} | {key: int(value) for key, value in numbers.items()})
+    names = list(methods)
+    true_ways = torch.arange(episodes.ways)[:, None]
     for count in shots:
-        rng = np.random.default_rng([seed, count])
-        classes, places = draw_episodes(rows.counts, episodes.count, episodes.ways, count + episodes.queries, rng)
-        for name in (names[i] for i in progress(range(len(names)), f"Evaluating {count}-shot", verbose)):
-            predicted = predict_episodes(models[name], rows, places[..., :count], places[..., count:])
-            results.per_class[name][count] = {"accuracy": per_class_accuracy(classes, predicted)}
+        classes, support, queries = episodes.draw(split, count, seed)
+        for number in progress(range(len(names)), f"Evaluating {count}-shot", verbose):
+            name = names[number]
+            with about(f"method {name!r}"):
+                predicted = predict_episodes(methods[name], support, queries)
+            accuracy = (predicted == true_ways).double().mean(2)
+            per_class = {"accuracy": _per_class_accuracy(classes, accuracy)}
+            results.record(name, count, per_class, per_episode={"accuracy": accuracy.mean(1).numpy()})
+        if items is not None:
+            results.kept_draws[count] = _draws(split, classes, support, queries, items)
     return results

@@ -1,53 +1,132 @@
 """The ImageNet low-shot benchmark's own classes and shots (Hariharan and Girshick, 2017), from the user's copy."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from lowshot.data.classes import ClassRows
-from lowshot.data.split import Labelled, Split, check_counts, check_same_width, rows_of
+from lowshot.data.labels import as_labels
+from lowshot.data.split import Benchmark, LabelledRows, Split, check_counts, check_same_width, rows_of
 from lowshot.errors import InputError, about
 from lowshot.io.text_files import read_json
 
+_CLASS_FILE = "label_idx.json"
+_SHOT_FOLDER = "experiment_cfgs"
+_SHOT_FILES = "splitfile_*.json"
 
-def _fixed_shots(
-    path: Path, data: Labelled, indices: np.ndarray, names: np.ndarray, base: int, shots: int
-) -> ClassRows:
+
+class BenchmarkFiles(NamedTuple):
+    """The file that lists the classes, and for each trial the file that lists its shots."""
+
+    classes: Path
+    shots: list[Path]
+
+
+class _ClassLists(NamedTuple):
+    """Indices into `names`."""
+
+    names: np.ndarray
+    training: np.ndarray
+    base: np.ndarray
+    novel: np.ndarray
+
+
+def find_benchmark_files(folder: Path) -> BenchmarkFiles:
+    """Find the benchmark's files.
+
+    Args:
+        folder: holds label_idx.json. The split files are in its experiment_cfgs folder, as distributed, or beside it.
+
+    Returns:
+        Their paths.
+    """
+    if not (folder / _CLASS_FILE).is_file():
+        raise InputError(f"{folder}: holds no {_CLASS_FILE}; give the root folder of the benchmark's repository")
+    shots = sorted(folder.glob(_SHOT_FILES)) or sorted((folder / _SHOT_FOLDER).glob(_SHOT_FILES))
+    if not shots:
+        raise InputError(f"{folder}: holds no splitfile_1.json, and neither does its {_SHOT_FOLDER} folder")
+    return BenchmarkFiles(folder / _CLASS_FILE, shots)
+
+
+def _read_class_lists(path: Path, part: int) -> _ClassLists:
+    lists = read_json(path)
+    if not isinstance(lists, dict) or not isinstance(lists.get("label_names"), list):
+        raise InputError("has no list called label_names")
+    names = as_labels(lists["label_names"], len(lists["label_names"]))
+
+    def indices(key: str) -> np.ndarray:
+        values = lists.get(key)
+        is_list = isinstance(values, list) and len(values) > 0
+        if not is_list or not all(isinstance(value, int) and 0 <= value < len(names) for value in values):
+            raise InputError(f"needs {key}, a list of indices into label_names")
+        if len(set(values)) < len(values):
+            raise InputError(f"{key} lists a class twice")
+        return np.array(values)
+
+    base = indices(f"base_classes_{part}")
+    novel = indices(f"novel_classes_{part}")
+    if "base_classes" in lists:
+        training = np.union1d(indices("base_classes"), base)
+    else:
+        training = np.union1d(indices("base_classes_1"), indices("base_classes_2"))
+    both = np.intersect1d(training, novel)
+    if len(both):
+        raise InputError(f"lists class {both[0]} as both base and novel")
+    return _ClassLists(names, training, base, novel)
+
+
+def _read_shots(path: Path, labels: np.ndarray, novel: np.ndarray, novel_names: np.ndarray, shots: int) -> np.ndarray:
+    """Row numbers [novel classes, shots]."""
     table = read_json(path)
     try:
-        rows = np.array(table, dtype=np.int64)[indices[base:], :shots]
-        matches = (data[1][rows] == names[base:, None]) & (rows >= 0)
-    except (ValueError, TypeError, IndexError) as error:
+        rows = np.array(table, dtype=np.int64)[novel, :shots]
+        matches = (labels[rows] == novel_names[:, None]) & (rows >= 0)
+    except (ValueError, TypeError, IndexError, OverflowError) as error:
         raise InputError("must be a table with a line of training row numbers for each class") from error
     if rows.shape[1] < shots:
         raise InputError(f"lists {rows.shape[1]} shots of each class, not {shots}")
     if not matches.all():
-        name = names[base:][~matches.all(1)][0].item()
+        name = novel_names[~matches.all(1)][0].item()
         raise InputError(f"lists a row for class {name!r} that has another label; keep the benchmark's row order")
-    return ClassRows(data[0], torch.from_numpy(rows.ravel()), shots * (torch.arange(len(names)) >= base))
+    return rows
 
 
-def imagenet_split(folder: Path, part: int, data: Labelled, test: Labelled, shots: int) -> Split:
-    """Part 1 is for validation, and part 2 for test. Labels are indices into `label_names`, or those names."""
+def imagenet_split(files: BenchmarkFiles, part: int, data: LabelledRows, test: LabelledRows, shots: int) -> Split:
+    """The benchmark's split. Methods train on all of its base classes, and the part's own compete with the novel ones.
+
+    Args:
+        files: from `find_benchmark_files`.
+        part: 1 for validation, or 2 for test.
+        data: the training images' features, in the benchmark's order. Labels are indices into `label_names`, or
+            those names.
+        test: the same for the validation images, which are the queries.
+        shots: the most rows that a novel class will be given.
+
+    Returns:
+        A split with one trial for each split file.
+    """
     check_same_width(data, test)
-    with about(folder / "label_idx.json"):
-        lists = read_json(folder / "label_idx.json")
-        try:
-            base, novel = (np.array(lists[f"{kind}_classes_{part}"], dtype=np.int64) for kind in ("base", "novel"))
-            indices = np.concatenate([base, novel])
-            names = np.array(lists["label_names"])[indices] if data[1].dtype.kind == "U" else indices
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            raise InputError(
-                f"needs label_names, and base_classes_{part} and novel_classes_{part} that index it"
-            ) from error
-    pool, queries = rows_of(data, names), rows_of(test, names)
+    features, labels = data
+    with about(files.classes):
+        lists = _read_class_lists(files.classes, part)
+    label_of = lists.names if labels.dtype.kind == "U" else np.arange(len(lists.names))
+    names = label_of[np.concatenate([lists.base, lists.novel])]
+
+    training = rows_of(data, label_of[lists.training])
+    pool = rows_of(data, names)
+    queries = rows_of(test, names)
+    check_counts(label_of[lists.training], training.counts, 1, "in the training data")
     check_counts(names, pool.counts, 1, "in the training data")
     check_counts(names, queries.counts, 1, "in the test data")
+
+    shot_counts = shots * (torch.arange(len(names)) >= len(lists.base))
     trials = []
-    for path in sorted(folder.glob("splitfile_*.json")):
+    for path in files.shots:
         with about(path):
-            trials.append(_fixed_shots(path, data, indices, names, len(base), shots))
-    if not trials:
-        raise InputError(f"{folder}: holds no splitfile_1.json")
-    return Split(names, len(base), pool, queries, tuple(trials))
+            rows = _read_shots(path, labels, lists.novel, label_of[lists.novel], shots)
+        trials.append(ClassRows(features, torch.from_numpy(rows.ravel()), shot_counts))
+    competing = torch.from_numpy(np.searchsorted(lists.training, lists.base))
+    benchmark = Benchmark(tuple(trials), training, competing)
+    return Split(names, len(lists.base), pool, queries, has_test_queries=True, benchmark=benchmark)

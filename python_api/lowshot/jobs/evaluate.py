@@ -1,54 +1,214 @@
-"""`evaluate`."""
+"""`evaluate`: the whole job, from files or arrays to results and reports."""
 
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lowshot.data.arrays import as_features
-from lowshot.data.labels import as_labels
-from lowshot.data.split import Labelled, make_split
-from lowshot.errors import check_integer
-from lowshot.evaluation.compare import choose_methods, compare, fit_to_base
+from lowshot.data.split import Split
+from lowshot.errors import InputError, about, check_integer
+from lowshot.evaluation.compare import compare
+from lowshot.evaluation.contenders import add_sampling_ablation, check_base_classes, choose_methods, fit_to_base
 from lowshot.evaluation.n_way import Episodes
 from lowshot.evaluation.results import Results
+from lowshot.images.features import backbone_named, read_data
+from lowshot.io.atomic import PathLike, check_keeps_inputs
+from lowshot.io.dataset import Dataset, TableOptions
+from lowshot.io.image_sets import ImageSet
+from lowshot.io.imagenet import BenchmarkFiles, find_benchmark_files
+from lowshot.io.sources import is_path
+from lowshot.jobs.evaluation_data import (
+    Source,
+    SplitOptions,
+    check_origins,
+    data_notes,
+    item_names,
+    open_sources,
+    without_features,
+)
+from lowshot.jobs.evaluation_outputs import check_outputs, export_paths, write_results
 from lowshot.methods.interface import Run
 from lowshot.runtime.devices import choose_device
+from lowshot.runtime.torch_state import standard_torch_state
+
+if TYPE_CHECKING:
+    from lowshot.images.backbone import Backbone
+
+_DEFAULT_METHODS = ("prototypes", "auto")
+_MAX_SEED = 2**32 - 1
 
 
-def _checked(features: Any, labels: Any) -> Labelled:
-    features = as_features(features)
-    return features, as_labels(labels, len(features))
+def _checked_shots(shots: Any) -> list[int]:
+    counts = np.ravel(shots).tolist()
+    if not counts:
+        raise InputError("shots must hold at least one number")
+    for count in counts:
+        check_integer("shots", count, 1)
+    return sorted(set(counts))
 
 
+def _benchmark_files(
+    folder: PathLike | None, part: int, test: Any, base_classes: Any, min_rows: int
+) -> BenchmarkFiles | None:
+    check_integer("imagenet_part", part, 1, 2)
+    if folder is None:
+        return None
+    if test is None:
+        raise InputError("--imagenet-splits needs --test-data, the features of the validation images")
+    if base_classes is not None or min_rows > 1:
+        raise InputError("--imagenet-splits decides the classes; leave out --base-classes, --all-novel and --min-rows")
+    return find_benchmark_files(Path(folder))
+
+
+@standard_torch_state()
 def evaluate(
     features: Any,
-    labels: Any,
-    methods: Sequence[str] = ("prototypes", "auto"),
+    labels: Any = None,
+    methods: Any = None,
     *,
     base_classes: Any = None,
-    test: tuple[Any, Any] | None = None,
-    shots: Sequence[int] = (1, 5),
+    test: Any = None,
+    imagenet_splits: PathLike | None = None,
+    imagenet_part: int = 2,
+    min_rows: int = 1,
+    shots: int | Sequence[int] = (1, 5),
     trials: int = 8,
     ways: int | None = None,
     queries: int = 15,
     tasks: int = 1000,
+    recipe: str = "default",
+    episodes: int | None = None,
+    checkpoints: PathLike | None = None,
+    backbone: "PathLike | Backbone | None" = None,
+    label_column: str | int | None = None,
+    ignore_columns: str | Sequence[str | int] | None = None,
+    header: bool | None = None,
+    top5: bool = False,
+    keep_draws: bool = False,
+    json_file: PathLike | None = None,
+    export: PathLike | Sequence[PathLike] | None = None,
+    report: PathLike | None = None,
+    ablation: bool = True,
     seed: int = 0,
     device: str = "auto",
     verbose: bool = False,
 ) -> Results:
-    """Compare methods on classes that they see only a few rows of. Gains are measured from the first method.
+    """Compare methods on novel classes, of which they are given only a few rows. All get the same draws.
 
-    With `ways`, on `tasks` N-way episodes; otherwise on `trials` draws of shots for all novel classes at once.
-    `base_classes=[]` makes every class novel. `test` is features and labels to take the queries from.
+    With `ways`, the protocol is N-way episodes. Otherwise it is trials of all the novel classes at once.
+
+    Args:
+        features: features [rows, D] as numpy, pandas or torch; images; the result of `embed`; or the path of a file of
+            features, a folder of class folders or a list of images.
+        labels: one for each row, or their file. Leave it out if `features` has labels.
+        methods: a list, or a dict by name. Each is a name such as "cpaan:head=linear", a `Method` class or instance,
+            or a scikit-learn classifier; "all" is every registered method. Gains are measured from the first.
+            The default is "prototypes", and "auto" if there are base classes.
+        base_classes: the labels that methods train on, or a text file of them. `[]` makes every class novel.
+            By default the small classes are novel, or if there are too few of those, a random third.
+        test: test data with its own labels, or a pair of data and labels. A class that both have takes its queries
+            from here and its shots from `features`. A class that only `test` has is novel.
+        imagenet_splits: the folder of the ImageNet low-shot benchmark, whose classes and shots are then used.
+        imagenet_part: 1 for its validation classes, or 2 for its test classes.
+        min_rows: classes with fewer rows are left out.
+        shots: the numbers of rows to give each novel class.
+        trials: how often the shots are drawn, without `ways`.
+        ways: the number of classes in an episode.
+        queries: the queries of each class in an episode.
+        tasks: the number of episodes.
+        recipe: CP-AAN's settings, "default" or "paper".
+        episodes: how long a method that trains does so, if not its usual number.
+        checkpoints: a folder that CP-AAN saves its training to, and resumes from.
+        backbone: for images: "default", "fast", a timm name or a file.
+        label_column: for a table, the column of labels, by name or by number from 0.
+        ignore_columns: for a table, the columns to leave out.
+        header: for a table, whether a row names the columns.
+        top5: whether tables show top-5 accuracy in place of top-1, as the CP-AAN paper's does. Not with `ways`.
+        keep_draws: whether to keep each episode's or trial's classes and files, for `Results.draws` and the JSON.
+        json_file: a file to write every figure to.
+        export: a file, or several, to write a table to: Markdown (.md), LaTeX (.tex) or CSV (.csv).
+        report: a file to write an HTML page of tables and pictures to.
+        ablation: with `report`, whether CP-AAN is also trained with its other two ways of sampling.
+        seed: the same seed gives the same classes, draws and results.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        verbose: whether to show progress on standard error.
+
+    Returns:
+        The results. `print` shows them as the command does.
+
+    Raises:
+        InputError: for data or arguments that cannot work, before any method trains.
+
+    Example:
+        >>> from sklearn.datasets import load_digits
+        >>> from sklearn.neighbors import KNeighborsClassifier
+        >>> x, y = load_digits(return_X_y=True)
+        >>> methods = {"prototypes": "prototypes", "mine": KNeighborsClassifier(1)}
+        >>> results = evaluate(x, y, methods, ways=5, shots=[1], tasks=20)
+        >>> results.episodes("mine", 1).shape
+        (20,)
+        >>> print(f"{results.gain('mine', 1):+}")  # With one shot, the nearest row is the nearest mean.
+        +0.0 ± 0.0
     """
-    choices = choose_methods([methods] if isinstance(methods, str) else methods)
-    shots = sorted(set(np.ravel(shots).tolist()))
-    for name, value, least in (("trials", trials, 1), ("seed", seed, 0), *(("shots", k, 1) for k in shots or [0])):
-        check_integer(name, value, least)
-    base = None if base_classes is None else np.array(list(base_classes))
-    split = make_split(_checked(features, labels), base, max(shots), seed, test and _checked(*test))
-    episodes, run = None if ways is None else Episodes(ways, queries, tasks), Run(seed, verbose)
-    if episodes:
-        episodes.check(split, max(shots))
-    return compare(fit_to_base(split, choices, run, choose_device(device)), split, shots, episodes or trials, run)
+    shot_counts = _checked_shots(shots)
+    check_integer("trials", trials, 1)
+    check_integer("min_rows", min_rows, 1)
+    check_integer("seed", seed, 0, _MAX_SEED)
+    if top5 and ways is not None:
+        raise InputError("--top5 is for all novel classes at once; leave out --ways")
+    protocol = int(trials) if ways is None else Episodes(ways, queries, tasks)
+    choices = choose_methods(_DEFAULT_METHODS if methods is None else methods, recipe, episodes, seed)
+    choices, samplings = add_sampling_ablation(choices) if report and ablation else (choices, {})
+    chosen_device = choose_device(device)
+    benchmark = _benchmark_files(imagenet_splits, imagenet_part, test, base_classes, min_rows)
+    split_options = SplitOptions(base_classes, benchmark, imagenet_part, max(shot_counts), ways, min_rows, seed)
+
+    source = Source(features, labels)
+    test_source = None if test is None else Source.of_test(test)
+    exports = export_paths(export)
+    outputs = [path for path in (json_file, report, *exports) if path]
+    inputs = [source.data, source.labels, base_classes, backbone, checkpoints]
+    if test_source:
+        inputs += [test_source.data, test_source.labels]
+    if benchmark:
+        inputs += [benchmark.classes, *benchmark.shots]
+    check_outputs(outputs, [given for given in inputs if is_path(given)])
+    opened, opened_test = open_sources(source, test_source, TableOptions(label_column, ignore_columns, header))
+    for output in outputs:
+        check_keeps_inputs(output, opened, opened_test)
+
+    def checked_split(data: Dataset, test_data: Dataset | None) -> Split:
+        split = split_options.split(data, test_data, source.path)
+        if isinstance(protocol, Episodes):
+            with about(source.path):
+                protocol.check(split, max(shot_counts))
+        check_base_classes(split, choices)
+        return split
+
+    # Embedding can take hours, so a class that is too small is named first.
+    if isinstance(opened, ImageSet) or isinstance(opened_test, ImageSet):
+        checked_split(without_features(opened), None if opened_test is None else without_features(opened_test))
+    load_backbone = backbone_named(backbone)
+    data = read_data(opened, None, load_backbone, device, verbose).reported()
+    test_data = None
+    if test_source:
+        test_data = read_data(opened_test, None, load_backbone, device, verbose).reported()
+        check_origins(data, test_data, test_source)
+    split = checked_split(data, test_data)
+
+    if methods is None and split.base_count == 0:
+        del choices["auto"]  # It would have nothing to learn from, and would be fitted anew for every episode.
+    run = Run(int(seed), verbose, checkpoints)
+    fitted = fit_to_base(split, choices, run, chosen_device)
+    results = compare(fitted, split, shot_counts, protocol, run, item_names(data, test_data) if keep_draws else None)
+    results.notes += data_notes(data, split, min_rows)
+    results.top5 = top5
+
+    write_results(results, json_file, exports)
+    if report:
+        from lowshot.reports.evaluation_report import write_report
+
+        title = f"Low-shot evaluation of {source.path.name}" if source.path else "Low-shot evaluation"
+        write_report(report, title, results, fitted, split, samplings)
+    return results

@@ -1,118 +1,186 @@
-"""The report's pictures."""
+"""The evaluation report's pictures."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from matplotlib import colormaps
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 from torch import Tensor
 
+from lowshot.evaluation.intervals import Interval
 from lowshot.evaluation.results import Results
-from lowshot.model.fitted import Model
+from lowshot.methods.interface import Method
 
 _COLOURS = [*colormaps["tab10"](range(10)), *colormaps["Dark2"](range(8))]
 _MARKERS = "osD^vP*X"
 _CURVE_POINTS = 100
+_MAX_NAME_LENGTH = 50
+_BAR_WIDTH = 0.4
 
 
-def _panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
-    columns = min(columns, count)
-    rows = -(-count // columns)
-    figure = Figure((size[0] * columns, size[1] * rows), layout="constrained")
+def _panels(count: int, max_columns: int, panel_size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
+    columns = min(max_columns, count)
+    rows = math.ceil(count / columns)
+    width, height = panel_size
+    figure = Figure((width * columns, height * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
-def _style(results: Results, method: str) -> dict:
-    place = list(results.per_class).index(method)
-    return {"color": _COLOURS[place % len(_COLOURS)], "marker": _MARKERS[place % len(_MARKERS)], "label": method}
+def _style(results: Results, method: str) -> dict[str, Any]:
+    """A method has the same colour and marker in every picture."""
+    place = results.methods.index(method)
+    return {"color": _COLOURS[place % len(_COLOURS)], "marker": _MARKERS[place % len(_MARKERS)]}
+
+
+def _add_legend(figure: Figure, handles: Sequence[Artist], names: Sequence[str]) -> None:
+    """Names are set afterwards, since matplotlib hides one that starts with _ and reads $...$ as a formula."""
+    legend = figure.legend(handles, ["name"] * len(names), loc="outside right upper", frameon=False)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name[:_MAX_NAME_LENGTH], parse_math=False)
+
+
+def _means_and_margins(intervals: Sequence[Interval]) -> tuple[list[float], list[float]]:
+    return [interval.mean for interval in intervals], [interval.margin or 0 for interval in intervals]
 
 
 def accuracy_against_shots(results: Results) -> Figure:
-    """Accuracy above, and the paired gain below, where differences are easier to see."""
+    """Draw accuracy above, and the paired gain below, where differences are easier to see.
+
+    Args:
+        results: what to draw.
+
+    Returns:
+        A figure with a column for each main metric.
+    """
     metrics = results.main_metrics
     figure, panels = _panels(2 * len(metrics), len(metrics), (11 / len(metrics), 3.4))
-    for metric, above, below in zip(metrics, panels, panels[len(metrics) :], strict=False):
-        for method in results.per_class:
-            gains = [results.gain(method, count, metric) for count in results.shots]
-            above.plot(
-                results.shots,
-                [results.accuracy(method, k, metric).mean for k in results.shots],
-                **_style(results, method),
-            )
-            below.errorbar(
-                results.shots,
-                [g.mean for g in gains],
-                [g.margin or 0 for g in gains],
-                elinewidth=0.6,
-                **_style(results, method),
-            )
+    for column, metric in enumerate(metrics):
+        above = panels[column]
+        below = panels[len(metrics) + column]
+        for method in results.methods:
+            accuracies = [results.accuracy(method, shots, metric).mean for shots in results.shots]
+            gains, margins = _means_and_margins([results.gain(method, shots, metric) for shots in results.shots])
+            above.plot(results.shots, accuracies, **_style(results, method))
+            below.errorbar(results.shots, gains, margins, elinewidth=0.6, **_style(results, method))
         above.set(title=metric, ylabel="percent")
-        below.set(xlabel="shots", ylabel=f"gain over {results.reference}")
+        below.set_xlabel("shots")
+        below.set_ylabel(f"gain over {results.reference}", parse_math=False)
         for axes in (above, below):
             axes.set_xscale("log")
             axes.set_xticks(results.shots, map(str, results.shots))
             axes.minorticks_off()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    _add_legend(figure, panels[0].get_lines(), results.methods)
     return figure
 
 
-def sampling_ablation(results: Results, methods: dict[str, str]) -> Figure:
-    """`methods` maps each way of sampling to its method. Bars are paired differences from uniform sampling."""
+def sampling_ablation(results: Results, samplings: Mapping[str, str]) -> Figure:
+    """Draw the paired gains of soft and hard sampling over uniform sampling.
+
+    Args:
+        results: what to draw.
+        samplings: for "soft", "hard" and "uniform", the method's name.
+
+    Returns:
+        A figure with a panel for each main metric.
+    """
     figure, panels = _panels(len(results.main_metrics), 2, (5.5, 3.2))
+    places = np.arange(len(results.shots))
     for metric, axes in zip(results.main_metrics, panels, strict=True):
-        for shift, (sampling, title) in zip((-0.2, 0.2), (("soft", "NBS-S"), ("hard", "NBS-H")), strict=True):
-            gains = [results.gain(methods[sampling], count, metric, methods["uniform"]) for count in results.shots]
-            heights, margins = [gain.mean for gain in gains], [gain.margin or 0 for gain in gains]
-            axes.bar(np.arange(len(gains)) + shift, heights, 0.4, yerr=margins, label=title)
+        for sampling, title, side in (("soft", "NBS-S", -1), ("hard", "NBS-H", 1)):
+            gains = [results.gain(samplings[sampling], shots, metric, samplings["uniform"]) for shots in results.shots]
+            heights, margins = _means_and_margins(gains)
+            axes.bar(places + side * _BAR_WIDTH / 2, heights, _BAR_WIDTH, yerr=margins, label=title)
         axes.axhline(0, color="black", linewidth=0.6)
-        axes.set_xticks(range(len(results.shots)), map(str, results.shots))
+        axes.set_xticks(places, map(str, results.shots))
         axes.set(title=metric, xlabel="shots", ylabel="gain over uniform sampling")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    _add_legend(figure, *panels[0].get_legend_handles_labels())
     return figure
 
 
-def diversity_against_accuracy(results: Results, diversity: dict[str, float], shots: int) -> Figure:
+def diversity_against_accuracy(results: Results, diversity: Mapping[str, float], shots: int) -> Figure:
+    """Draw a point for each method that generates rows.
+
+    Args:
+        results: gives the accuracy.
+        diversity: by method, how far apart its generated rows lie, as a share of how far real ones do.
+        shots: the number of shots that they were generated from.
+
+    Returns:
+        The figure.
+    """
     figure, (axes,) = _panels(1, 1, (9, 4))
     metric = results.main_metrics[0]
+    handles: list[Artist] = []
     for method, ratio in diversity.items():
-        axes.scatter(ratio, results.accuracy(method, shots, metric).mean, 60, **_style(results, method))
-    axes.axvline(1, color="grey", linestyle="--", label="real rows")
+        accuracy = results.accuracy(method, shots, metric).mean
+        handles.append(axes.scatter(ratio, accuracy, s=60, **_style(results, method)))
+    handles.append(axes.axvline(1, color="grey", linestyle="--"))
     axes.set(xlabel="mean distance between generated rows, as a share of real", ylabel=f"{metric}, {shots}-shot")
-    figure.legend(loc="outside right upper", frameon=False)
+    _add_legend(figure, handles, [*diversity, "real rows"])
     return figure
 
 
-def embedding(real: list[Tensor], generated: dict[str, Tensor], names: list[str], seed: int) -> Figure:
-    """A t-SNE for each method, of the classes' real rows and of `generated` rows [classes, n, D]."""
+def _in_two_dimensions(sets: Sequence[Tensor], seed: int) -> list[np.ndarray]:
+    """One t-SNE of all the sets' rows, as points [rows, 2] for each set."""
+    rows = torch.cat(list(sets)).numpy()
+    tsne = TSNE(perplexity=min(30, (len(rows) - 1) / 3), init="random", max_iter=500, random_state=seed)
+    ends = np.cumsum([len(part) for part in sets])
+    return np.split(tsne.fit_transform(rows), ends[:-1])
+
+
+def embedding(real: list[Tensor], generated: Mapping[str, Tensor], class_names: list[str], seed: int) -> Figure:
+    """Draw a t-SNE of real and generated rows.
+
+    Args:
+        real: each class's rows [rows, D].
+        generated: by method, its rows [classes, rows, D].
+        class_names: for the legend.
+        seed: for t-SNE.
+
+    Returns:
+        A figure with a panel for each method.
+    """
     figure, panels = _panels(len(generated), 3, (3.9, 3.3) if len(generated) > 1 else (8, 5.5))
-    for axes, (method, rows) in zip(panels, generated.items(), strict=True):
-        sets = [*real, *rows]
-        everything = torch.cat(sets).numpy()
-        tsne = TSNE(perplexity=min(30, (len(everything) - 1) / 3), init="random", max_iter=500, random_state=seed)
-        placed = np.split(tsne.fit_transform(everything), np.cumsum([len(part) for part in sets])[:-1])
-        for number, name in enumerate(names):
-            (x, y), (made_x, made_y) = placed[number].T, placed[len(names) + number].T
-            axes.scatter(x, y, s=12, color=_COLOURS[number], label=name, linewidths=0)
-            axes.scatter(made_x, made_y, s=14, color=_COLOURS[number], marker="x", linewidths=0.7)
-        axes.set(title=method, xticks=[], yticks=[])
-    handles = panels[0].collections[::2]
-    # Given apart from the handles, since matplotlib hides labels that start with an underscore.
-    legend = figure.legend(handles, ["class"] * len(names), loc="outside right upper", frameon=False)
-    for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set(text=name[:40], parse_math=False)
+    dots: list[Artist] = []
+    for axes, (method, classes) in zip(panels, generated.items(), strict=True):
+        points = _in_two_dimensions([*real, *classes], seed)
+        dots = []
+        for number in range(len(real)):
+            colour = _COLOURS[number]
+            dots.append(axes.scatter(*points[number].T, s=12, color=colour, linewidths=0))
+            axes.scatter(*points[len(real) + number].T, s=14, color=colour, marker="x", linewidths=0.7)
+        axes.set_title(method, parse_math=False)
+        axes.set(xticks=[], yticks=[])
+    _add_legend(figure, dots, class_names)
     return figure
 
 
-def training_curves(models: dict[str, Model]) -> Figure:
-    figure, panels = _panels(len(models), 3, (3.9, 2.9) if len(models) > 1 else (8, 4))
-    for axes, (label, model) in zip(panels, models.items(), strict=True):
-        blocks = model.method.history.cpu().tensor_split(min(_CURVE_POINTS, len(model.method.history)))
-        steps, curves = np.cumsum([len(block) for block in blocks]), torch.stack([block.mean(0) for block in blocks])
-        for number, (name, curve) in enumerate(zip(model.method.loss_names, curves.T, strict=True)):
+def training_curves(methods: Mapping[str, Method]) -> Figure:
+    """Draw each loss against the training episodes.
+
+    Args:
+        methods: by name, those that have a `history`.
+
+    Returns:
+        A figure with a panel for each method.
+    """
+    figure, panels = _panels(len(methods), 3, (3.9, 2.9) if len(methods) > 1 else (8, 4))
+    for axes, (name, method) in zip(panels, methods.items(), strict=True):
+        history = method.history.cpu().reshape(len(method.history), -1)
+        blocks = history.tensor_split(min(_CURVE_POINTS, len(history)))
+        episodes = np.cumsum([len(block) for block in blocks])
+        curves = torch.stack([block.mean(0) for block in blocks]).T
+        for colour, loss_name, curve in zip(_COLOURS, method.loss_names, curves, strict=False):
             if curve.any():
-                axes.semilogy(steps, curve, color=_COLOURS[number], label=name)
-        axes.set(title=label, xlabel="episode")
+                axes.semilogy(episodes, curve, color=colour, label=loss_name)
+        axes.set_title(name, parse_math=False)
+        axes.set_xlabel("episode")
         if axes.lines:
             axes.legend(fontsize="x-small")
     return figure
