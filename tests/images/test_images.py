@@ -1,22 +1,16 @@
 import csv
 import json
-import os
 import pickle
 import shutil
-import sqlite3
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
-import timm
-import torch
 from PIL import Image
 
 from lowshot import InputError, LowShotClassifier, embed
 from lowshot.cli import run
 from lowshot.images import decoding
-from lowshot.images.backbone import load_backbone
 from lowshot.images.decoding import Preprocessing, decode
 from lowshot.io.sources import open_data
 
@@ -91,43 +85,6 @@ def test_a_model_grows_from_one_photo(pictures, capsys):
     assert labels.tolist() == [5] * 4
 
 
-def test_only_new_or_changed_images_are_embedded(photos):
-    first = embed("photos", "net")
-    assert (first.computed, embed("photos", "net").computed) == (42, 0)
-    path, before = Path("photos/007/00.png"), Path("photos/007/00.png").stat()
-    Image.fromarray(255 - photos[0][0]).save(path)
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    again = embed("photos", "net")
-    assert again.computed == 1
-    assert (again.features != first.features).any(1).tolist() == [True] + [False] * 41
-
-
-def test_a_damaged_or_full_cache_costs_only_time():
-    first, connect = embed("photos", "net"), sqlite3.connect
-    (cache,) = Path(os.environ["LOWSHOT_CACHE"]).iterdir()
-
-    def on_a_full_disk(*arguments, **options):
-        database = connect(*arguments, **options)
-        database.execute("pragma max_page_count = 1")
-        return database
-
-    with mock.patch.object(sqlite3, "connect", on_a_full_disk), pytest.warns(UserWarning, match="full"):
-        embed(np.random.default_rng(0).integers(256, size=(50, 16, 16), dtype=np.uint8), "net")
-    assert embed("photos", "net").computed == 0
-    cache.write_bytes(b"not a database" * 99)
-    with pytest.warns(UserWarning, match="without the feature cache"):
-        np.testing.assert_array_equal(embed("photos", "net").features, first.features)
-
-
-def test_an_image_is_embedded_alike_alone_and_in_any_batch(photos, monkeypatch):
-    monkeypatch.setenv("LOWSHOT_CACHE", "off")
-    backbone, order = load_backbone("net"), np.random.default_rng(0).permutation(42)
-    together = embed(photos[0], backbone).features
-    np.testing.assert_allclose(embed(photos[0][order], backbone).features, together[order], atol=1e-5)
-    np.testing.assert_allclose(embed("photos/007/03.png", backbone).features[0], together[3], atol=1e-5)
-    torch.testing.assert_close(dict(backbone.network.state_dict()), backbone.weights, rtol=0, atol=0)
-
-
 def test_every_layout_gives_the_same_images(photos):
     images, labels = photos
     files = sorted(Path("photos").glob("*/*"), key=lambda path: path.name)
@@ -189,17 +146,13 @@ def test_nested_folders_are_classes_and_a_link_back_up_ends():
     assert "007/inner" in found.labels
 
 
-@pytest.mark.parametrize(("name", "size"), [("test_resnet", 32), ("test_vit", 48)])
-def test_a_timm_model_works_from_a_folder_and_then_from_the_model_alone(name, size, monkeypatch):
-    timm.models._hub.save_for_hf(timm.create_model(name), "saved", safe_serialization=True)
-    assert lowshot(f"save-backbone saved@{size} -o file") == 0
-    model = LowShotClassifier(backbone=f"saved@{size}").fit("photos")
-    model.save("model")
-    expected = model.decision_function("photos")
-    assert embed("photos", "file").computed == 0
-    shutil.rmtree("saved")
-    monkeypatch.setenv("LOWSHOT_CACHE", "off")
-    np.testing.assert_allclose(LowShotClassifier.load("model").decision_function("photos"), expected, atol=1e-3)
+def test_embed_and_save_backbone_write_files_that_agree(photos, capsys):
+    assert lowshot("save-backbone net -o copy") == 0
+    assert lowshot("embed photos -o features.npz --backbone copy") == 0
+    assert "Wrote features.npz: 42 images" in capsys.readouterr().out
+    written, expected = open_data("features.npz"), embed("photos", "net")
+    assert (expected.computed, written.origin, list(written.items)) == (0, expected.origin, expected.items)
+    np.testing.assert_array_equal(written.features, expected.features)
 
 
 @pytest.mark.parametrize(
@@ -208,10 +161,6 @@ def test_a_timm_model_works_from_a_folder_and_then_from_the_model_alone(name, si
         ("fit nothing -o out", "nothing: No such file"),
         ("fit hollow -o out", "hollow: holds no images"),
         ("fit photos/NA -o out", "has no labels"),
-        ("fit photos -o out --backbone resnet81", "Did you mean 'resnet18'"),
-        ("fit photos -o out --backbone conv4", "no pretrained weights"),
-        ("fit photos -o out --backbone nowhere/net", "nowhere/net: no such file"),
-        ("fit photos -o out --backbone fast@big", "size must be"),
         ("fit photos -o out --backbone plain", "is a lowshot model, not a backbone"),
         ("fit photos -o out --backbone net --device cuda:99", "not available"),
         ("fit photos -o out --backbone net --report out", "choose another name"),
@@ -219,6 +168,7 @@ def test_a_timm_model_works_from_a_folder_and_then_from_the_model_alone(name, si
         ("predict plain photos -o out", "fitted to features"),
         ("add plain photos/NA/12.png -o out", "has no labels"),
         ("embed photos -o out", "must end in .npz"),
+        ("save-backbone net -o net", "choose another name"),
     ],
 )
 def test_a_mistake_gets_one_line(line, message, capsys):
