@@ -108,4 +108,5 @@ def scale_for(largest: tl.tensor) -> tl.tensor:
     else:
         exponent_field = (largest.to(tl.int32, bitcast=True) >> _MANTISSA_BITS) & _EXPONENT_MASK
         exponent = tl.maximum(exponent_field, _MIN_BIASED_EXPONENT) - _EXPONENT_BIAS
-        return ((_EXPONENT_BIAS + _STORED_EXPONENT - exponent) << _MANTISSA_BITS).to(tl.float32, bitcast=True)
+        scale_exponent = -exponent + _STORED_EXPONENT
+        return ((scale_exponent + _EXPONENT_BIAS) << _MANTISSA_BITS).to(tl.float32, bitcast=True)
