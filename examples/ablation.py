@@ -12,7 +12,7 @@ from lowshot.io.text_files import read_class_list
 from lowshot.orthoshot.recipe import RECIPES
 
 PAPER = {name: getattr(RECIPES["paper"], name) for name in ("support", "query", "task")}
-PENALTY = {"penalty": RECIPES["photos"].penalty}
+PENALTY = {"penalty": RECIPES["paper"].penalty}
 STUDIES = {
     "ablation": {"plain": {}, "penalty": PENALTY, "augmentation": PAPER, "both": PAPER | PENALTY},
     "diversity": {

@@ -98,6 +98,8 @@ def resnet12() -> nn.Module:
 
 NETWORKS: dict[str, Callable[[], nn.Module]] = {
     "conv4": conv4,
+    # The same work as conv4, with less of it on the largest maps, and 3.4 times the weights.
+    "conv4-tapered": lambda: conv4((32, 64, 128, 256)),
     "conv4-wide": lambda: conv4((96, 192, 384, 512)),
     "resnet10": resnet10,
     "resnet12": resnet12,

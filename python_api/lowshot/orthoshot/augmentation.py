@@ -1,122 +1,174 @@
-"""Augments an episode's support images, queries and classes, in batches on the images' device.
+"""Augments an episode's support images, queries and classes, on the images' device.
 
-Random numbers come from torch's global generators, which the trainer seeds at each step.
-torchvision's crop and flip treat a whole batch alike, so only its CutMix and MixUp are used.
+Every function here runs the same operations on the same shapes whatever it draws, and reads no value back, so that
+a CUDA graph can hold it. That rules out torchvision's transforms, which draw on the host, once for a whole batch.
+Random numbers come from the device's default generator, which the trainer seeds at each step.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lowshot.errors import images_extra
 from lowshot.orthoshot.recipe import Recipe
 
-with images_extra():
-    from torchvision.transforms import v2
-
+QUARTER_TURNS = 4
 MIXING_CHANCE = 0.5
 
 
 class Labelled(NamedTuple):
+    """Images, and each way's share in them."""
+
     images: Tensor  # [n, 3, size, size]
     targets: Tensor  # [n, ways], each row summing to 1
 
 
 class Episode(NamedTuple):
+    """What one step learns from. In plain classification the support is empty."""
+
     support: Labelled
     queries: Labelled
-    classes: Tensor  # 4 * class + quarter turns, for each way
+    classes: Tensor  # [ways], each way's class
+    turns: Tensor  # [ways], the quarter turns that each way's images were given
 
 
-def _chance(count: int, chance: float, like: Tensor) -> Tensor:
-    """[count, 1, 1, 1]"""
-    return torch.rand(count, 1, 1, 1, device=like.device) < chance
+def _coin(images: Tensor, chance: float) -> Tensor:
+    """Booleans [n, 1, 1, 1] that are true for each image with the given chance."""
+    return torch.rand(len(images), 1, 1, 1, device=images.device) < chance
 
 
-def _gathered(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+def _gather(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """Each image's pixels from the given rows and columns, which broadcast to [n, size, size]."""
     count, channels, size, _ = images.shape
-    places = (torch.arange(count, device=images.device)[:, None, None] * size + rows) * size + columns
+    numbers = torch.arange(count, device=images.device)[:, None, None]
+    places = (numbers * size + rows) * size + columns
     pixels = images.permute(0, 2, 3, 1).reshape(-1, channels)
     return pixels.index_select(0, places.flatten()).view(count, size, size, channels).permute(0, 3, 1, 2)
 
 
+def _max_shift(size: int) -> int:
+    """The usual 4 pixels of 32 and 8 of 84, with a line through those two, and never more than an eighth."""
+    on_the_line = 4 + (size - 32) * (8 - 4) // (84 - 32)
+    return max(1, min(size // 8, on_the_line))
+
+
 def crop(batch: Labelled) -> Labelled:
-    """Shifts each image by up to 4 pixels of 32, or 8 of 84, and repeats its edge."""
+    """Shifts each image by a few pixels, and repeats its edge."""
     count, _, size, _ = batch.images.shape
-    reach, device = max(1, min(size // 8, 4 + (size - 32) // 13)), batch.images.device
-    shifts = torch.randint(-reach, reach + 1, (2, count, 1), device=device)
+    device = batch.images.device
+    max_shift = _max_shift(size)
+    shifts = torch.randint(-max_shift, max_shift + 1, (2, count, 1), device=device)
     rows, columns = (torch.arange(size, device=device) + shifts).clamp(0, size - 1)
-    return Labelled(_gathered(batch.images, rows[:, :, None], columns[:, None]), batch.targets)
+    return Labelled(_gather(batch.images, rows[:, :, None], columns[:, None]), batch.targets)
 
 
 def flip(batch: Labelled) -> Labelled:
+    """Mirrors half of the images."""
     images = batch.images
-    return Labelled(torch.where(_chance(len(images), 0.5, images), images.flip(-1), images), batch.targets)
+    return Labelled(torch.where(_coin(images, 0.5), images.flip(-1), images), batch.targets)
+
+
+def _boxes(images: Tensor, in_range: Tensor) -> Tensor:
+    """Masks [n, 1, size, size] from each image's rows and columns [2, n, size]. Some are empty, by MIXING_CHANCE."""
+    rows, columns = in_range
+    return rows[:, None, :, None] & columns[:, None, None, :] & _coin(images, MIXING_CHANCE)
 
 
 def selfmix(batch: Labelled) -> Labelled:
     """Copies a patch of half the side to another place in the same image."""
-    count, _, size, _ = batch.images.shape
-    line, half = torch.arange(size, device=batch.images.device), size // 2
-    source, target = torch.randint(size - half + 1, (2, 2, count, 1), device=line.device)
-    within, moved = (line >= target) & (line < target + half), line + source - target
-    inside = within[0][:, :, None] & within[1][:, None] & _chance(count, MIXING_CHANCE, line)[:, 0]
-    rows, columns = (
-        torch.where(inside, moved[0][:, :, None], line[:, None]),
-        torch.where(inside, moved[1][:, None], line),
-    )
-    return Labelled(_gathered(batch.images, rows, columns), batch.targets)
+    images = batch.images
+    count, _, size, _ = images.shape
+    side = size // 2
+    line = torch.arange(size, device=images.device)
+    source, target = torch.randint(size - side + 1, (2, 2, count, 1), device=images.device)
+    inside = _boxes(images, (line >= target) & (line < target + side))[:, 0]
+    source_rows, source_columns = line + source - target
+    rows = torch.where(inside, source_rows[:, :, None], line[:, None])
+    columns = torch.where(inside, source_columns[:, None], line)
+    return Labelled(_gather(images, rows, columns), batch.targets)
 
 
-def _mixed(transform: Callable[..., tuple[Tensor, Tensor]]) -> Callable[[Labelled], Labelled]:
-    def mix(batch: Labelled) -> Labelled:
-        if torch.rand(()) >= MIXING_CHANCE:
-            return batch
-        # torchvision mixes each image with the one before, which would be of its own class.
-        order = torch.randperm(len(batch.images), device=batch.images.device)
-        return Labelled(*transform(batch.images[order], batch.targets[order]))
-
-    return mix
+def _mix(batch: Labelled, shares: Tensor) -> Labelled:
+    """Mixes each image with another, whose part in each pixel is `shares`: [n, 1, size, size] or [n, 1, 1, 1]."""
+    images, targets = batch
+    partners = torch.rand(len(images), device=images.device).argsort()
+    target_shares = shares.flatten(1).mean(1, keepdim=True)
+    return Labelled(images.lerp(images[partners], shares), targets.lerp(targets[partners], target_shares))
 
 
-AUGMENTATIONS = {
-    "crop": crop,
-    "flip": flip,
-    "selfmix": selfmix,
-    "cutmix": _mixed(v2.CutMix(alpha=2.0)),
-    "mixup": _mixed(v2.MixUp(alpha=1.0)),
-}
+def cutmix(batch: Labelled) -> Labelled:
+    """Pastes in a square of another image, and mixes the targets by the area that is left after clipping."""
+    images = batch.images
+    count, _, size, _ = images.shape
+    # The median of three uniform numbers follows Beta(2, 2).
+    areas = torch.rand(count, 3, device=images.device).median(1, keepdim=True).values
+    centres = size * torch.rand(2, count, 1, device=images.device)
+    pixel_centres = torch.arange(size, device=images.device) + 0.5
+    inside = _boxes(images, (pixel_centres - centres).abs() < size * areas.sqrt() / 2)
+    return _mix(batch, inside.float())
 
 
-def _new_classes(images: Tensor, ways: int, recipe: Recipe) -> tuple[Tensor, Tensor]:
-    """From [classes, n, 3, size, size]: the ways' images, changed alike in support and queries, and their turns."""
-    images, partners, turns = images[:ways], images[ways:], torch.zeros(ways, dtype=torch.int64)
+def mixup(batch: Labelled) -> Labelled:
+    """Blends with another image, in a uniform proportion."""
+    images = batch.images
+    shares = torch.rand(len(images), 1, 1, 1, device=images.device)
+    return _mix(batch, shares * _coin(images, MIXING_CHANCE))
+
+
+AUGMENTATIONS = {"crop": crop, "flip": flip, "selfmix": selfmix, "cutmix": cutmix, "mixup": mixup}
+
+
+def _turn(images: Tensor, turns: Tensor) -> Tensor:
+    """Gives each way of `images` [ways, n, 3, size, size] its number of quarter turns."""
+    turns = turns.view(-1, 1, 1, 1, 1)
+    images = torch.where(turns % 2 == 1, images.rot90(1, (-2, -1)), images)
+    return torch.where(turns >= 2, images.flip(-2, -1), images)
+
+
+def _new_classes(images: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
+    """Changes all images of a way alike. Returns them, and each way's quarter turns."""
+    ways = len(images) // recipe.classes_per_way
+    images, partners = images[:ways], images[ways:]
+    device = images.device
+    turns = torch.zeros(ways, dtype=torch.int64, device=device)
     for name in recipe.task:
-        chosen = torch.rand(ways) < recipe.task_chance
+        chosen = torch.rand(ways, device=device) < recipe.task_chance
         if name == "rotate":
-            more = chosen * torch.randint(1, 4, (ways,))
-            images, turns = images.clone(), (turns + more) % 4
-            for turn in (1, 2, 3):
-                turned = (more == turn).nonzero()[:, 0].to(images.device)
-                images[turned] = images[turned].rot90(turn, (-2, -1))
-        else:
-            shares = torch.rand(ways, 1) / 2 if name == "blend" else torch.rand(images.shape[:2]).round()
-            images = images.lerp(partners, (shares * chosen[:, None]).to(images)[..., None, None, None])
+            more_turns = chosen * torch.randint(1, QUARTER_TURNS, (ways,), device=device)
+            images = _turn(images, more_turns)
+            turns = (turns + more_turns) % QUARTER_TURNS
+            continue
+        if name == "blend":
+            shares = torch.rand(ways, 1, device=device) / 2
+        else:  # A union takes each image whole from one class or the other.
+            shares = torch.rand(images.shape[:2], device=device).round()
+        images = images.lerp(partners, (shares * chosen[:, None])[..., None, None, None])
     return images, turns
 
 
-def augment(images: Tensor, classes: Tensor, ways: int, recipe: Recipe) -> Episode:
-    """`images` is [classes, shots + queries, 3, size, size]."""
-    images, turns = _new_classes(images, ways, recipe)
-    shots, parts = 0 if recipe.head == "linear" else recipe.shots, []
-    for part, names in ((images[:, :shots], recipe.support if shots else ()), (images[:, shots:], recipe.query)):
-        labels = torch.arange(ways, device=images.device).repeat_interleave(part.shape[1])
-        batch = Labelled(part.flatten(0, 1), F.one_hot(labels, ways).float())
+def _augmented(images: Tensor, names: tuple[str, ...]) -> Labelled:
+    ways, per_way = images.shape[:2]
+    targets = torch.eye(ways, device=images.device)[:, None].expand(ways, per_way, ways)
+    batch = Labelled(images.flatten(0, 1), targets.flatten(0, 1))
+    if per_way > 0:
         for name in names:
             batch = AUGMENTATIONS[name](batch)
-        parts.append(batch)
-    return Episode(parts[0], parts[1], (4 * classes[:ways] + turns).to(images.device))
+    return batch
+
+
+def augment(images: Tensor, classes: Tensor, recipe: Recipe) -> Episode:
+    """Makes an episode of the images that were drawn.
+
+    Args:
+        images: [classes, images of each, 3, size, size]. If the recipe joins classes, the later half are the partners.
+        classes: [classes], their numbers.
+        recipe: names the augmentations, and how many images of a class are support.
+
+    Returns:
+        The augmented episode.
+    """
+    images, turns = _new_classes(images, recipe)
+    shots = 0 if recipe.classifies else recipe.shots
+    support = _augmented(images[:, :shots], recipe.support)
+    queries = _augmented(images[:, shots:], recipe.query)
+    return Episode(support, queries, classes[: len(turns)], turns)

@@ -1,176 +1,161 @@
-"""The training loop, with validation and checkpoints."""
+"""The training loop, with its schedule, validation and checkpoints."""
 
 import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from lowshot.errors import InputError
-from lowshot.images.backbone import normalised
-from lowshot.io.atomic import PathLike
-from lowshot.io.tensor_file import TensorFormat, check_same_run, under
-from lowshot.orthoshot.augmentation import Episode, augment
-from lowshot.orthoshot.image_sampling import Drawn, Sampler
-from lowshot.orthoshot.learner import Learner
-from lowshot.orthoshot.processes import Process
+from lowshot.io.checkpoint import Checkpoint, SavedRun, load_training_state, training_state
+from lowshot.io.tensor_file import under
+from lowshot.orthoshot.step import TrainingStep
+from lowshot.orthoshot.validation import DIVERGED
 from lowshot.runtime.progress import note
 
-TRAINING_FILE = TensorFormat("training", 1)
-SECONDS_BETWEEN_CHECKPOINTS = 30.0
-DIVERGED = "training diverged; lower --learning-rate"
-_VALIDATIONS, _WARM_UP = 10, 0.03
+_VALIDATIONS = 10
+# The rate climbs from a tenth of its peak, over about this share of the run.
+_WARM_UP_SHARE = 0.03
+_WARM_UP_START = 0.1
+_STEPS_IN_REPORTED_LOSS = 50
+_BEST = "best/"
 
 
 @dataclass
 class History:
-    losses: list[list[float]] = field(default_factory=list)  # the task's loss and the weighted penalty, by step
-    validations: list[list[float]] = field(default_factory=list)  # step, and percent at one and at five shots
+    """How training went.
+
+    Attributes:
+        losses: for each step, the task's loss and the weighted penalty.
+        validations: for each validation, the step, and the accuracy in percent at one shot and at five.
+        seconds: the time spent on both.
+    """
+
+    losses: list[list[float]] = field(default_factory=list)
+    validations: list[list[float]] = field(default_factory=list)
     seconds: float = 0.0
 
     @property
     def best(self) -> list[float]:
+        """The entry of `validations` whose two accuracies have the highest sum."""
         return max(self.validations, key=lambda entry: sum(entry[1:]))
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Training ends at whichever comes first."""
+    """Training ends after so many `steps` or `seconds`, whichever comes first."""
 
     steps: float = math.inf
     seconds: float = math.inf
 
 
+def learning_rate(peak: float, done: float) -> float:
+    """Returns the rate once the share `done` of the budget is spent: a short climb to `peak`, and a cosine to 0."""
+    warm_up = min(1, _WARM_UP_START + done / _WARM_UP_SHARE)
+    return peak * warm_up * (1 + math.cos(math.pi * done)) / 2
+
+
 class Trainer:
-    def __init__(self, learner: Learner, sampler: Sampler, process: Process, seed: int) -> None:
-        self.learner, self.sampler, self.process, self.seed, self.recipe = (
-            learner,
-            sampler,
-            process,
-            seed,
-            learner.recipe,
-        )
-        self.history, self.best_weights = History(), dict[str, Tensor]()
-        learner.to(process.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        self.shared = DistributedDataParallel(learner) if process.count > 1 else learner
-        groups = [
-            {
-                "params": [p for p in learner.parameters() if (p.ndim > 1) == decays],
-                "weight_decay": self.recipe.weight_decay * decays,
-            }
-            for decays in (True, False)
-        ]
-        is_sgd = self.recipe.optimiser == "sgd"
-        self.optimiser = (
-            torch.optim.SGD(groups, momentum=0.9, nesterov=True) if is_sgd else torch.optim.AdamW(groups, fused=True)
-        )
+    """Takes steps until the budget is spent. Only the first process validates and saves.
 
-    def step_seed(self, step: int) -> int:
-        return int(np.random.SeedSequence([self.seed, self.process.rank, step]).generate_state(1)[0])
+    Args:
+        step: the step, with its learner and its process.
+        validate: gives a network's accuracies at one shot and at five.
+        checkpoint: where training is saved.
+        seed: with the process and the step's number, it decides all that a step draws.
 
-    def episodes(self, drawn: Drawn) -> list[Episode]:
-        pixels = drawn.pixels.to(self.process.device, non_blocking=True)
-        images = normalised(pixels.flatten(0, 1), self.sampler.store.preprocessing).unflatten(0, pixels.shape[:2])
-        return [augment(images, drawn.classes, self.sampler.ways, self.recipe) for _ in range(self.recipe.maxup)]
+    Attributes:
+        history: the run so far.
+        best_weights: the network's weights at the best validation, on the CPU.
+    """
 
-    def step(self, drawn: Drawn, done: float) -> Tensor:
-        """`done` is the share of the budget that is spent."""
-        rate = self.recipe.learning_rate * min(1, 0.1 + done / _WARM_UP) * (1 + math.cos(math.pi * done)) / 2
-        for group in self.optimiser.param_groups:
-            group["lr"] = rate
-        episodes, worst = self.episodes(drawn), 0
-        if len(episodes) > 1:
-            with torch.no_grad():
-                worst = int(torch.stack(list(map(self.learner.task_loss, episodes))).argmax())
-        losses = self.shared(episodes[worst])
-        self.optimiser.zero_grad()
-        losses.sum().backward()
-        self.optimiser.step()
-        return losses.detach()
-
-    def train(
-        self,
-        budget: Budget,
-        validate: Callable[[nn.Module], list[float]],
-        checkpoint: PathLike | None,
-        identity: str,
-        verbose: bool,
+    def __init__(
+        self, step: TrainingStep, validate: Callable[[nn.Module], list[float]], checkpoint: Checkpoint, seed: int
     ) -> None:
-        """Seeds torch's global generators at each step. Only the first process validates and saves."""
-        if checkpoint:
-            self._resume(checkpoint, identity, verbose)
-        history, recent, step = self.history, list[Tensor](), len(self.history.losses)
-        saved_at = time.monotonic()
-        started, validation_seconds = saved_at - history.seconds, 0.0
+        self.step = step
+        self.validate = validate
+        self.checkpoint = checkpoint
+        self.seed = seed
+        self.process = step.process
+        self.history = History()
+        self.best_weights: dict[str, Tensor] = {}
+        # Losses stay on the device until a report, because reading one would wait for its step.
+        self._unread_losses: list[Tensor] = []
+        self._validation_seconds = 0.0
 
-        def spent() -> float:
-            history.seconds = time.monotonic() - started
-            if budget.seconds == math.inf:
-                return step / budget.steps
-            share = max(step / budget.steps, (history.seconds + validation_seconds) / budget.seconds)
-            return self.process.agreed(min(share, 1.0 if step else 0.0))
+    @property
+    def steps_done(self) -> int:
+        """How many steps have been taken, before a resumption too."""
+        return len(self.history.losses) + len(self._unread_losses)
 
+    def restore(self, saved: SavedRun) -> None:
+        """Takes up the run where `saved` left it."""
+        load_training_state(self.step.learner, self.step.optimiser, saved.tensors)
+        self.history = History(**saved.progress["history"])
+        self.best_weights = under(_BEST, saved.tensors)
+
+    def train(self, budget: Budget, verbose: bool) -> None:
+        """Trains until `budget` is spent, with a line on standard error at each report if `verbose`."""
+        started = time.monotonic() - self.history.seconds
+        done = self._share_done(budget)
         with ThreadPoolExecutor(1) as loader:
-            done, upcoming = spent(), loader.submit(self.sampler.draw, self.step_seed(step))
-            while done < 1 or not history.validations:
-                drawn, upcoming = upcoming.result(), loader.submit(self.sampler.draw, self.step_seed(step + 1))
-                torch.manual_seed(self.step_seed(step))
-                recent.append(self.step(drawn, done))
-                step, before = step + 1, done
-                done, now = spent(), time.monotonic()
-                validating = int(done * _VALIDATIONS) > int(before * _VALIDATIONS) or done == 1
-                if not validating and now - saved_at < SECONDS_BETWEEN_CHECKPOINTS:
-                    continue
-                history.losses += torch.stack(recent).tolist()
-                recent.clear()
-                if not math.isfinite(sum(history.losses[-1])):
-                    raise InputError(DIVERGED)
-                if validating:
-                    self._validate(validate)
-                    validation_seconds = time.monotonic() - now
-                left, loss = history.seconds * (1 / done - 1), np.mean(history.losses[-50:], 0)[0]
-                scores = ", validation {1:.1f} / {2:.1f}".format(*history.validations[-1]) if validating else ""
-                note(f"Step {step}: loss {loss:.3f}{scores}, {left:.0f} s left", verbose)
-                if checkpoint and self.process.rank == 0:
-                    TRAINING_FILE.write(checkpoint, {"identity": identity, "history": asdict(history)}, self._state())
-                saved_at = time.monotonic()
+            upcoming = loader.submit(self.step.inputs.draw, self._step_seed(self.steps_done))
+            while done < 1 or not self.history.validations:
+                drawn = upcoming.result()
+                upcoming = loader.submit(self.step.inputs.draw, self._step_seed(self.steps_done + 1))
+                rate = learning_rate(self.step.learner.recipe.learning_rate, done)
+                self._unread_losses.append(self.step(drawn, self._step_seed(self.steps_done), rate))
 
-    def _validate(self, validate: Callable[[nn.Module], list[float]]) -> None:
-        network = self.learner.network
-        scores = self.process.agreed(validate(network.eval()) if self.process.rank == 0 else [])
-        network.train()
-        self.history.validations.append([len(self.history.losses), *scores])
-        if self.history.best is self.history.validations[-1]:
-            self.best_weights = {name: value.to("cpu", copy=True) for name, value in network.state_dict().items()}
+                self.history.seconds = time.monotonic() - started
+                done_before = done
+                done = self._share_done(budget)
+                is_validation_due = int(done * _VALIDATIONS) > int(done_before * _VALIDATIONS) or done == 1
+                if is_validation_due or self.checkpoint.is_due():
+                    self._report(done, is_validation_due, verbose)
 
-    def _state(self) -> dict[str, Tensor]:
-        state = self.learner.state_dict(prefix="last/") | {f"best/{k}": v for k, v in self.best_weights.items()}
-        for name, parameter in self.learner.named_parameters():
-            state |= {f"optimiser/{name}/{key}": value for key, value in self.optimiser.state[parameter].items()}
-        return state
+    def _step_seed(self, number: int) -> int:
+        return int(np.random.SeedSequence([self.seed, self.process.rank, number]).generate_state(1)[0])
 
-    def _resume(self, path: PathLike, identity: str, verbose: bool) -> None:
-        found = self.process.agreed(
-            TRAINING_FILE.read(path) if self.process.rank == 0 and Path(path).exists() else None
+    def _share_done(self, budget: Budget) -> float:
+        """From 0 to 1, and the same in every process."""
+        if self.steps_done == 0:
+            return 0.0
+        share_of_steps = self.steps_done / budget.steps
+        if budget.seconds == math.inf:
+            return share_of_steps
+        # Time is kept back for the last validation.
+        share_of_time = (self.history.seconds + self._validation_seconds) / budget.seconds
+        return self.process.agreed(min(1.0, max(share_of_steps, share_of_time)))
+
+    def _report(self, done: float, with_validation: bool, verbose: bool) -> None:
+        """Reads the losses, validates if asked, and saves. Nothing else in the loop waits for the device."""
+        history = self.history
+        history.losses += torch.stack(self._unread_losses).tolist()
+        self._unread_losses.clear()
+        if not math.isfinite(sum(history.losses[-1])):
+            raise InputError(DIVERGED)
+        task_loss, _ = np.mean(history.losses[-_STEPS_IN_REPORTED_LOSS:], 0)
+        line = f"Step {self.steps_done}: loss {task_loss:.3f}"
+        if with_validation:
+            one_shot, five_shots = self._run_validation()
+            line += f", validation {one_shot:.1f} / {five_shots:.1f}"
+        note(f"{line}, {history.seconds * (1 / done - 1):.0f} s left", verbose)
+        best = {_BEST + name: weight for name, weight in self.best_weights.items()}
+        self.checkpoint.save(
+            {"history": asdict(history)}, training_state(self.step.learner, self.step.optimiser) | best
         )
-        if found is None:
-            return
-        description, saved = found
-        check_same_run(path, description, identity)
-        self.learner.load_state_dict(under("last/", saved))
-        self.history, self.best_weights = History(**description["history"]), under("best/", saved)
-        for name, parameter in self.learner.named_parameters():
-            # A fused optimiser reads its state in the parameter's own memory order.
-            self.optimiser.state[parameter] = {
-                key: torch.empty_like(parameter).copy_(value)
-                if value.shape == parameter.shape
-                else value.to(parameter.device)
-                for key, value in under(f"optimiser/{name}/", saved).items()
-            }
-        note(f"Resuming from {path} at step {len(self.history.losses)}", verbose)
+
+    def _run_validation(self) -> list[float]:
+        started = time.monotonic()
+        network = self.step.learner.network
+        accuracies = self.process.agreed(self.validate(network.eval()) if self.process.is_first else [])
+        network.train()
+        self.history.validations.append([self.steps_done, *accuracies])
+        if self.history.best is self.history.validations[-1]:
+            self.best_weights = {name: weight.to("cpu", copy=True) for name, weight in network.state_dict().items()}
+        self._validation_seconds = time.monotonic() - started
+        return accuracies

@@ -1,117 +1,131 @@
-"""`train_backbone`: chooses what suits the images and the device, and trains."""
+"""`train_backbone`: checks what is asked, plans the run, and trains."""
 
-import json
 import math
 import time
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from lowshot.data.split import check_counts, make_split
-from lowshot.errors import InputError, about, check_choice, check_integer
-from lowshot.evaluation.compare import choose_methods, compare, fit_to_base
-from lowshot.evaluation.n_way import Episodes
-from lowshot.images.backbone import MOST_SIZE, Backbone, load_backbone
-from lowshot.images.decoding import Preprocessing, content, open_image
-from lowshot.images.embedding import attempt_each, run_network
-from lowshot.images.networks import LEAST_SIZE, NETWORKS
-from lowshot.io.atomic import PathLike, check_writable
+from lowshot.errors import InputError, about, check_choice
+from lowshot.images.backbone import Backbone, load_backbone
+from lowshot.images.networks import NETWORKS
+from lowshot.images.preprocessing import MAX_SIZE, MIN_SIZE, Preprocessing, normalised
+from lowshot.io.atomic import PathLike, check_keeps_inputs, check_writable
+from lowshot.io.checkpoint import Checkpoint, RunIdentity, digest
 from lowshot.io.image_sets import ImageSet, listing
 from lowshot.io.sources import is_path, open_images
-from lowshot.io.tensor_file import checksum
+from lowshot.io.tensor_file import assembling
 from lowshot.io.text_files import read_class_list
-from lowshot.methods.interface import Run
-from lowshot.orthoshot.image_sampling import ImageStore, Sampler
-from lowshot.orthoshot.learner import Learner
-from lowshot.orthoshot.processes import joined
-from lowshot.orthoshot.recipe import FINE_TUNING, RECIPES, Recipe, changed
-from lowshot.orthoshot.trainer import DIVERGED, Budget, History, Trainer
+from lowshot.orthoshot.image_sampling import Sampler
+from lowshot.orthoshot.image_store import ImageStore
+from lowshot.orthoshot.learner import Learner, raw_features, unit_vector_layer
+from lowshot.orthoshot.plan import Plan, Request, Survey, make_plan, survey_images
+from lowshot.orthoshot.processes import Process, join_processes
+from lowshot.orthoshot.recipe import RECIPES, Recipe, checked_changes
+from lowshot.orthoshot.step import TrainingStep
+from lowshot.orthoshot.trainer import Budget, History, Trainer
+from lowshot.orthoshot.validation import Validator, validation_store
+from lowshot.orthoshot.version_1 import version_1_plans
 from lowshot.runtime.progress import note
+from lowshot.runtime.settings import Bounds, check_setting
+from lowshot.runtime.torch_state import seeded, standard_torch_state
 
-_USUAL_MINUTES = {"cpu": 10.0, "cuda": 30.0}
-_MOST_PHOTO_SIZE, _CHARACTER_SIZE = {"cpu": 48, "cuda": 84}, 28
-_VALIDATION_IMAGES, _SECONDS_TO_START_AND_FINISH = 2400, 20.0
+_MAX_SEED = 2**63 - 1
+_SECONDS_BETWEEN_CHECKPOINTS = 30.0
+# Time is kept back for starting Python and for saving, but a short limit still leaves some for training.
+_SECONDS_KEPT_BACK = 20.0
+_MAX_SHARE_KEPT_BACK = 0.2
+_MIN_SHARE_FOR_TRAINING = 0.1
 
 
 @dataclass(frozen=True)
 class Trained:
-    best: Backbone  # by validation accuracy
+    """What `train_backbone` gives.
+
+    Attributes:
+        best: the backbone that did best in validation. `best.save(path)` writes it.
+        last: the backbone after the last step.
+        history: the losses and the validation accuracies.
+        recipe: every setting that it was trained with.
+        is_first_process: under torchrun, only that process should save.
+    """
+
+    best: Backbone
     last: Backbone
     history: History
     recipe: Recipe
-    is_first_process: bool  # under torchrun, only that one should save
+    is_first_process: bool
 
 
-def _subsets(images: ImageSet, train: Any, validation: Any) -> list[ImageSet]:
-    labels, lists = np.asarray(images.labels), []
-    for classes in (train, validation):
-        with about(classes if is_path(classes) else None):
-            names = read_class_list(Path(classes), labels) if is_path(classes) else np.array(list(classes))
-        if unknown := set(names.tolist()) - set(np.unique(labels).tolist()):
-            raise InputError(f"class {min(unknown)!r} is not in the data")
-        if len(set(names.tolist())) < 2:
-            raise InputError("training and validation each need at least 2 classes")
-        lists.append(names)
-    if len(shared := np.intersect1d(lists[0], lists[1])):
-        raise InputError(
-            f"validation classes must be new, but these are training classes too: {listing(shared.tolist())}"
-        )
-    return [images.at(np.flatnonzero(np.isin(labels, names))) for names in lists]
+def _class_names(classes: Any, labels: np.ndarray) -> np.ndarray:
+    with about(classes if is_path(classes) else None):
+        names = read_class_list(Path(classes), labels) if is_path(classes) else np.array(list(classes))
+    unknown = set(names.tolist()) - set(np.unique(labels).tolist())
+    if unknown:
+        raise InputError(f"class {min(unknown)!r} is not in the data")
+    if len(np.unique(names)) < 2:
+        raise InputError("training and validation each need at least 2 classes")
+    return names
 
 
-def _look_at(images: ImageSet) -> tuple[int, bool]:
-    """The typical shorter side, and whether these are characters: grey strokes on a plain ground."""
-
-    def measures(place: int) -> tuple[int, bool]:
-        image = open_image(content(images.sources[place]))
-        pixels = np.asarray(image.resize((64, 64), 0))
-        is_grey = (pixels == pixels[..., :1]).all()
-        return min(image.size), bool(is_grey and max((pixels < 32).mean(), (pixels > 223).mean()) > 0.7)
-
-    results = list(attempt_each(measures, np.linspace(0, len(images) - 1, 32).astype(int)))
-    if not (readable := [result for result in results if not isinstance(result, InputError)]):
-        raise InputError(f"no image could be read; {images.items[0]}: {results[0]}")
-    side, is_character = np.median(readable, 0)
-    return int(side), is_character > 0.5
+def _split_by_class(images: ImageSet, train_classes: Any, val_classes: Any) -> tuple[ImageSet, ImageSet]:
+    labels = np.asarray(images.labels)
+    is_training = np.isin(labels, _class_names(train_classes, labels))
+    is_validation = np.isin(labels, _class_names(val_classes, labels))
+    shared = np.unique(labels[is_training & is_validation]).tolist()
+    if shared:
+        raise InputError(f"validation classes must be new, but these are training classes too: {listing(shared)}")
+    return images.at(np.flatnonzero(is_training)), images.at(np.flatnonzero(is_validation))
 
 
-def _validator(store: ImageStore, device: torch.device) -> Callable[[nn.Module], list[float]]:
-    check_counts(store.names, torch.from_numpy(store.counts), 6, "for 5-shot validation")
-    labels, queries = np.arange(len(store.counts)).repeat(store.counts), min(15, int(store.counts.min()) - 5)
-    episodes = Episodes(ways=min(5, len(store.counts)), queries=queries, count=2000)
-
-    def validate(network: nn.Module) -> list[float]:
-        parts = np.array_split(np.arange(len(labels)), 1 + len(labels) // 1024)
-        features = np.concatenate(
-            [run_network(network, store.take(part), store.preprocessing, device) for part in parts]
-        )
-        if not np.isfinite(features).all():
-            raise InputError(DIVERGED)
-        split = make_split((features, labels), labels[:0], 5, 0)
-        models = fit_to_base(split, choose_methods(["prototypes"]), Run(), device)
-        results = compare(models, split, [1, 5], episodes, Run())
-        return [results.accuracy("prototypes", shots, "accuracy").mean for shots in (1, 5)]
-
-    return validate
-
-
-def _starting_point(
-    spec: PathLike, size: int | None, usual_size: int, seed: int
-) -> tuple[str, nn.Module, Preprocessing]:
-    if str(spec) in NETWORKS:
-        torch.manual_seed(seed)
-        return str(spec), NETWORKS[str(spec)](), Preprocessing(size or usual_size)
+def _load_pretrained(spec: str, size: int | None) -> Backbone:
     backbone = load_backbone(f"{spec}@{size}" if size and not Path(spec).is_file() else spec)
     if size not in (None, backbone.preprocessing.size):
         raise InputError(f"{spec}: was trained on images of {backbone.preprocessing.size} pixels; leave out --size")
-    return backbone.name, backbone.network, backbone.preprocessing
+    return backbone
 
 
+def _make_learner(plan: Plan, pretrained: Backbone | None, training: ImageStore, seed: int) -> Learner:
+    with seeded(seed):
+        network: nn.Module = pretrained.network if pretrained else NETWORKS[plan.backbone]()
+    if plan.recipe.centre and unit_vector_layer(network) is None:
+        raise InputError(f"backbone {plan.backbone!r} cannot subtract a centre; use --no-centre")
+    one_image = normalised(training.take(np.arange(1)), training.preprocessing)
+    dimensions = raw_features(network.eval(), one_image).shape[1]
+    with seeded(seed + 1):
+        return Learner(network, plan.recipe, len(training.counts), dimensions)
+
+
+def _identity(
+    request: Request, plan: Plan, survey: Survey, process: Process, training: ImageStore, validation: ImageStore
+) -> RunIdentity:
+    images = [training.fingerprint.hex(), training.counts.tolist(), validation.fingerprint.hex()]
+    return RunIdentity(
+        data=digest([images, request.pretrained_checksum, request.steps, request.seed, process.count]),
+        requested=asdict(request),
+        recipe=asdict(plan),
+        version_1_recipes=lambda: version_1_plans(request, survey, process, training, validation),
+    )
+
+
+def _keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")
+
+
+def _seconds_for_training(minutes: float | None, seconds_spent: float) -> float:
+    if minutes is None:
+        return math.inf
+    seconds = 60 * minutes
+    kept_back = min(_SECONDS_KEPT_BACK, _MAX_SHARE_KEPT_BACK * seconds)
+    return max(seconds - seconds_spent - kept_back, _MIN_SHARE_FOR_TRAINING * seconds)
+
+
+@standard_torch_state()
 def train_backbone(
     images: Any,
     train_classes: Any,
@@ -132,65 +146,99 @@ def train_backbone(
     """Train a backbone on some classes, and keep the weights that do best on episodes of others.
 
     Args:
-        images: anything that `embed` takes, with labels of its own or `labels`.
-        train_classes: labels, or a text file of them. `val_classes` likewise.
-        backbone: conv4, conv4-wide, resnet10 or resnet12 to start afresh; a timm name or a file to fine-tune.
-        recipe: auto, photos, characters, paper or plain. `settings` change its fields.
-        max_minutes: the time for everything, to which the schedule is fitted.
-        steps: a number of steps instead, which makes the result repeatable.
-        checkpoint: a file to save training to, and to resume from if it exists.
+        images: anything that `embed` takes: class folders, a list of files, an .npz, or uint8 [n, height, width, 3].
+        train_classes: the labels of the classes to train on, or a text file with one to a line.
+        val_classes: the same for the validation classes. They must be others, with at least 6 images each.
+        labels: one for each image, or a file of them, if `images` has none of its own.
+        backbone: conv4, conv4-tapered, conv4-wide, resnet10 or resnet12 to start afresh, or a timm name or a backbone
+            file to fine-tune. The default is resnet12 for photos on a GPU. Elsewhere it is conv4-tapered with the
+            two photo recipes, and conv4 with the others.
+        recipe: photos, photos-long, characters, paper or plain. "auto" chooses to suit the images and the device.
+        max_minutes: the time for everything, to which the schedule is fitted. Without it or `steps`, the time is
+            10 minutes, or 5 on a GPU.
+        steps: the number of steps. Given alone, it makes a run on the CPU repeatable.
+        size: the side of the images in pixels. By default it is their own, up to 48, or 84 on a GPU, or 28 for
+            characters. A pretrained backbone has its own.
+        checkpoint: a file to save training to every 30 seconds. If it exists, the run resumes from it, with the recipe
+            that it began with.
+        seed: decides the first weights, the episodes and the augmentation. torch's random state is left as it was.
+        device: auto, cpu, cuda or cuda:N.
+        verbose: whether to report progress on standard error.
+        **settings: changes to the recipe, by the names of `lowshot.orthoshot.recipe.Recipe`: head, batch, ways, shots,
+            queries, support, query, task, task_chance, maxup, penalty, optimiser, nesterov, learning_rate,
+            weight_decay, decay_biases, centre, mirror, support_images, query_images and classes.
+
+    Returns:
+        The `best` backbone and the `last`, with the `history` and the `recipe`.
+
+    Raises:
+        InputError: for a wrong argument, too few images or classes, another run's checkpoint, or a loss that diverges.
+
+    Example:
+        >>> import numpy as np
+        >>> images = np.random.default_rng(0).integers(256, size=(40, 16, 16, 3), dtype=np.uint8)
+        >>> trained = train_backbone(images, [0, 1, 2], [3, 4], labels=np.arange(40) % 5, steps=1, device="cpu")
+        >>> trained.best.name, len(trained.history.losses)
+        ('conv4-tapered', 1)
     """
     started = time.monotonic()
     check_choice("recipe", recipe, ("auto", *RECIPES))
-    for name, value, *limits in (("steps", steps, 1), ("size", size, LEAST_SIZE, MOST_SIZE), ("seed", seed, 0)):
-        if value is not None:
-            check_integer(name, value, *limits)
-    if max_minutes is not None and not 0 < max_minutes < math.inf:
-        raise InputError(f"max_minutes must be above 0, got {max_minutes}")
+    changes = checked_changes(settings)
+    max_minutes = check_setting("max_minutes", max_minutes, Annotated[float | None, Bounds(above=0)])
+    steps = check_setting("steps", steps, Annotated[int | None, Bounds(at_least=1)])
+    size = check_setting("size", size, Annotated[int | None, Bounds(at_least=MIN_SIZE, at_most=MAX_SIZE)])
+    seed = check_setting("seed", seed, Annotated[int, Bounds(at_least=0, at_most=_MAX_SEED)])
+    all_images = open_images(images, labels, need_labels=True)
     if checkpoint:
-        check_writable(checkpoint)
-    training, validation = _subsets(open_images(images, labels, need_labels=True), train_classes, val_classes)
+        check_writable(checkpoint, *filter(is_path, (images, labels, train_classes, val_classes, backbone)))
+        check_keeps_inputs(checkpoint, all_images)
+    training_images, validation_images = _split_by_class(all_images, train_classes, val_classes)
+    survey = survey_images(training_images)
+    name = None if backbone is None else str(backbone)
+    pretrained = None if name is None or name in NETWORKS else _load_pretrained(name, size)
+    request = Request(
+        recipe=recipe,
+        changes=changes,
+        backbone=pretrained.name if pretrained else name,
+        pretrained_checksum=pretrained.checksum if pretrained else None,
+        minutes=max_minutes,
+        steps=steps,
+        seed=seed,
+    )
 
-    with joined(device) as process, torch.random.fork_rng([process.device] if process.device.type == "cuda" else []):
-        kind, verbose = process.device.type, verbose and process.rank == 0
-        side, are_characters = _look_at(training)
-        minutes = max_minutes or (math.inf if steps else _USUAL_MINUTES[kind])
-        backbone = backbone or ("resnet12" if kind == "cuda" and minutes >= 5 and not are_characters else "conv4")
-        recipe = recipe if recipe != "auto" else "characters" if are_characters else "photos"
-        chosen = changed(changed(RECIPES[recipe], {} if str(backbone) in NETWORKS else FINE_TUNING), settings)
-        usual_size = max(LEAST_SIZE, min(side, _CHARACTER_SIZE if are_characters else _MOST_PHOTO_SIZE[kind]))
-        name, network, preprocessing = _starting_point(backbone, size, usual_size, seed)
-        note(
-            f"Training {name} on {len(training):,} images of {preprocessing.size} pixels, by recipe {recipe!r}", verbose
-        )
+    with join_processes(device) as process, _keeping_random_state(process.device):
+        verbose = verbose and process.is_first
+        plan = make_plan(request, survey, process.device.type)
+        default_preprocessing = Preprocessing(size or survey.default_size(process.device.type))
+        preprocessing = pretrained.preprocessing if pretrained else default_preprocessing
+        note(f"Decoding {len(training_images):,} training images at {preprocessing.size} pixels", verbose)
+        training = ImageStore(training_images, preprocessing, seed)
+        validation = validation_store(validation_images, preprocessing)
+        for problem in (*all_images.notes, *training.unreadable, *validation.unreadable):
+            note(problem, process.is_first)
 
-        store = ImageStore(training, preprocessing, seed)
-        held = ImageStore(
-            validation, preprocessing, 0, max(20, _VALIDATION_IMAGES // len(np.unique(np.asarray(validation.labels))))
-        )
-        for problem in (*training.notes, *store.unreadable, *held.unreadable):
-            note(problem, process.rank == 0)
-        sampler, validate = Sampler(store, chosen, seed), _validator(held, process.device)
-        dimensions = run_network(
-            network.eval().cpu(), store.take(np.arange(2)), preprocessing, torch.device("cpu")
-        ).shape[1]
-        torch.manual_seed(seed + 1)
-        trainer = Trainer(Learner(network, chosen, len(store.counts), dimensions), sampler, process, seed)
+        identity = _identity(request, plan, survey, process, training, validation)
+        file = Checkpoint(checkpoint if process.is_first else None, "training", identity, _SECONDS_BETWEEN_CHECKPOINTS)
+        saved = process.agreed(file.resume())
+        if saved:
+            with assembling(str(checkpoint)):
+                plan = Plan.from_saved(saved.recipe)
 
-        facts = [
-            name,
-            asdict(preprocessing),
-            asdict(chosen),
-            steps,
-            minutes,
-            seed,
-            process.count,
-            store.counts.tolist(),
-        ]
-        identity = checksum(json.dumps([*facts, store.fingerprint.hex(), held.fingerprint.hex()]), {})
-        spent = time.monotonic() - started + min(_SECONDS_TO_START_AND_FINISH, 12 * minutes)
-        seconds = max(60 * minutes - spent, 6 * minutes)
-        with torch.enable_grad():
-            trainer.train(Budget(steps or math.inf, seconds), validate, checkpoint, identity, verbose)
-    best, last = (Backbone.of(name, preprocessing, weights) for weights in (trainer.best_weights, network.state_dict()))
-    return Trained(best, last, trainer.history, chosen, process.rank == 0)
+        sampler = Sampler(training, plan.recipe, seed)
+        validator = Validator(validation, training, plan.recipe, process.device)
+        learner = _make_learner(plan, pretrained, training, seed)
+        trainer = Trainer(TrainingStep(learner, sampler, process), validator, file, seed)
+        note(f"Training {plan.backbone} on {process.device}, with head {plan.recipe.head!r}", verbose)
+        if saved:
+            with assembling(str(checkpoint)):
+                trainer.restore(saved)
+            note(f"Resuming from {checkpoint} at step {trainer.steps_done}", verbose)
+        seconds = _seconds_for_training(plan.minutes, time.monotonic() - started)
+        trainer.train(Budget(steps or math.inf, seconds), verbose)
+
+    def as_backbone(weights: dict[str, Tensor]) -> Backbone:
+        return Backbone.of(plan.backbone, validator.preprocessing, weights)
+
+    best = as_backbone(trainer.best_weights)
+    last = as_backbone(learner.network.state_dict())
+    return Trained(best, last, trainer.history, plan.recipe, process.is_first)
