@@ -13,7 +13,7 @@ from PIL import Image
 
 from lowshot import InputError, embed
 from lowshot.cli import run
-from lowshot.images.preprocessing import normalised
+from lowshot.images.preprocessing import normaliser
 from lowshot.orthoshot import image_store, plan, recipe
 from lowshot.orthoshot.learner import raw_features
 from lowshot.orthoshot.plan import Request, Survey, make_plan
@@ -99,7 +99,7 @@ def test_a_saved_backbone_centres_and_mirrors(train, pictures, tmp_path):
     images, labels = pictures([10] * 11, noise=120)
     trained = train(recipe="photos-long", batch=8).last
     trained.save(tmp_path / "net")
-    inputs = normalised(torch.from_numpy(images), trained.preprocessing)
+    inputs = normaliser(trained.preprocessing, torch.device("cpu"))(torch.from_numpy(images))
     with torch.no_grad():
         features = raw_features(trained.network, inputs)
         mirrored = raw_features(trained.network, inputs.flip(3))

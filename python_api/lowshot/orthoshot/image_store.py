@@ -11,8 +11,8 @@ from lowshot.data.labels import encode_labels
 from lowshot.errors import InputError, about
 from lowshot.images.cache import digest
 from lowshot.images.decoding import content, decode
-from lowshot.images.embedding import attempt_each
 from lowshot.images.preprocessing import Preprocessing
+from lowshot.images.workers import attempt_each
 from lowshot.io.image_sets import ImageSet
 
 # The share of a machine's memory, or of a card's, that decoded images may take.

@@ -8,8 +8,8 @@ import numpy as np
 
 from lowshot.errors import InputError
 from lowshot.images.decoding import content, open_image
-from lowshot.images.embedding import attempt_each
 from lowshot.images.preprocessing import MIN_SIZE
+from lowshot.images.workers import attempt_each
 from lowshot.io.image_sets import ImageSet
 from lowshot.orthoshot.recipe import RECIPES, Recipe, checked_changes, fine_tuning, with_changes
 

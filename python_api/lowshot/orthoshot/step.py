@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lowshot.images.preprocessing import normaliser
 from lowshot.orthoshot.augmentation import Episode, Labelled, augment
 from lowshot.orthoshot.image_sampling import Drawn, Sampler, StepInputs
 from lowshot.orthoshot.learner import Learner, unit_vector_layer
@@ -72,9 +73,7 @@ class TrainingStep:
         # One seed may give different roundings on different machines.
         process.average(parameter.detach() for parameter in learner.parameters())
         self.inputs = StepInputs(sampler, device)
-        preprocessing = sampler.store.preprocessing
-        self._mean = 255 * torch.tensor(preprocessing.mean, device=device)
-        self._std = 255 * torch.tensor(preprocessing.std, device=device)
+        self._normalise = normaliser(sampler.store.preprocessing, device)
         self.rate = torch.zeros((), device=device)
         is_graphed = device.type == "cuda" and _suits_a_graph(learner)
         self.optimiser = _make_optimiser(learner, self.rate, is_captured=is_graphed and process.count == 1)
@@ -119,7 +118,8 @@ class TrainingStep:
     def episode(self) -> Episode:
         """Returns `inputs`, augmented. With Meta-MaxUp, it is the hardest of several augmentations."""
         recipe = self.learner.recipe
-        images = ((self.inputs.pixels - self._mean) / self._std).movedim(-1, -3)
+        pixels = self.inputs.pixels
+        images = self._normalise(pixels.flatten(0, 1)).unflatten(0, pixels.shape[:2])
         candidates = [augment(images, self.inputs.classes, recipe) for _ in range(recipe.maxup)]
         if len(candidates) == 1:
             return candidates[0]

@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lowshot.errors import InputError, about, check_choice
 from lowshot.images.backbone import Backbone, load_backbone
 from lowshot.images.networks import NETWORKS
-from lowshot.images.preprocessing import MAX_SIZE, MIN_SIZE, Preprocessing, normalised
+from lowshot.images.preprocessing import MAX_SIZE, MIN_SIZE, Preprocessing
 from lowshot.io.atomic import PathLike, check_keeps_inputs, check_writable
 from lowshot.io.checkpoint import Checkpoint, RunIdentity, digest
 from lowshot.io.image_sets import ImageSet, listing
@@ -95,8 +95,8 @@ def _make_learner(plan: Plan, pretrained: Backbone | None, training: ImageStore,
         network: nn.Module = pretrained.network if pretrained else NETWORKS[plan.backbone]()
     if plan.recipe.centre and unit_vector_layer(network) is None:
         raise InputError(f"backbone {plan.backbone!r} cannot subtract a centre; use --no-centre")
-    one_image = normalised(training.take(np.arange(1)), training.preprocessing)
-    dimensions = raw_features(network.eval(), one_image).shape[1]
+    size = training.preprocessing.size
+    dimensions = raw_features(network.eval(), torch.zeros(1, 3, size, size)).shape[1]
     with seeded(seed + 1):
         return Learner(network, plan.recipe, len(training.counts), dimensions)
 
@@ -236,9 +236,7 @@ def train_backbone(
         seconds = _seconds_for_training(plan.minutes, time.monotonic() - started)
         trainer.train(Budget(steps or math.inf, seconds), verbose)
 
-    def as_backbone(weights: dict[str, Tensor]) -> Backbone:
-        return Backbone.of(plan.backbone, validator.preprocessing, weights)
-
-    best = as_backbone(trainer.best_weights)
-    last = as_backbone(learner.network.state_dict())
+    model_args = pretrained.model_args if pretrained else None
+    best = Backbone.of(plan.backbone, validator.preprocessing, trainer.best_weights, model_args)
+    last = best.with_weights(learner.network.state_dict())
     return Trained(best, last, trainer.history, plan.recipe, process.is_first)

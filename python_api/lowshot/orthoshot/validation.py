@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lowshot.data.split import check_counts, make_split
+from lowshot.data.split import check_counts
 from lowshot.errors import InputError
-from lowshot.evaluation.compare import choose_methods, compare, fit_to_base
+from lowshot.evaluation.compare import episode_accuracy
 from lowshot.evaluation.n_way import Episodes
-from lowshot.images.embedding import run_network
-from lowshot.images.preprocessing import Preprocessing, normalised
+from lowshot.images.inference import run_network
+from lowshot.images.preprocessing import Preprocessing, normaliser
 from lowshot.io.image_sets import ImageSet
-from lowshot.methods.interface import Run
 from lowshot.orthoshot.image_store import ImageStore
 from lowshot.orthoshot.learner import raw_features, unit_vector_layer
 from lowshot.orthoshot.recipe import Recipe
@@ -74,13 +73,11 @@ class Validator:
         features = np.concatenate([run_network(network, pixels, self.preprocessing, self.device) for pixels in batches])
         if not np.isfinite(features).all():
             raise InputError(DIVERGED)
-        split = make_split((features, self.labels), self.labels[:0], 5, 0)
-        models = fit_to_base(split, choose_methods(["prototypes"]), Run(), self.device)
-        results = compare(models, split, list(_SHOTS), self.episodes, Run())
-        return [results.accuracy("prototypes", shots, "accuracy").mean for shots in _SHOTS]
+        return episode_accuracy(features, self.labels, _SHOTS, self.episodes, self.device)
 
     def _mean_feature(self, network: nn.Module) -> Tensor:
         count = min(_IMAGES_FOR_CENTRE, len(self.training))
         places = np.linspace(0, len(self.training) - 1, count).astype(int)
         batches = (self.training.take(part).to(self.device) for part in _in_parts(places))
-        return torch.cat([raw_features(network, normalised(pixels, self.preprocessing)) for pixels in batches]).mean(0)
+        normalise = normaliser(self.preprocessing, self.device)
+        return torch.cat([raw_features(network, normalise(pixels)) for pixels in batches]).mean(0)
