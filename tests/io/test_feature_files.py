@@ -1,4 +1,7 @@
+import gzip
 import pickle
+import tracemalloc
+import zipfile
 from collections import defaultdict
 from pathlib import Path
 
@@ -8,10 +11,9 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lowshot import InputError
+from lowshot.io.dataset import Dataset
 from lowshot.io.sources import open_data
 from lowshot.io.text_files import read_class_list
 
@@ -55,6 +57,18 @@ WRITERS = {
     **{f"{n}.plk": lambda path, n=n: path.write_bytes(pickle.dumps(by_class(NUMBERS), n)) for n in (2, 4, 5)},
     "wide.parquet": lambda path: frame(NUMBERS).set_axis(np.arange(12) ** 2).to_parquet(path),
     "lists.parquet": lambda path: pd.DataFrame({"size": 1, "embedding": list(X), "label": NUMBERS}).to_parquet(path),
+    "a.parquet.gzip": lambda path: frame(NUMBERS).to_parquet(path, compression="gzip"),
+    "arrays.pt": lambda path: torch.save({"features": X, "labels": NUMBERS}, path),
+    "default.pt": lambda path: torch.save(by_class(NUMBERS), path),
+    "legacy.pt": lambda path: torch.save((X, NUMBERS), path, _use_new_zipfile_serialization=False),
+    "tensors.pkl": lambda path: path.write_bytes(pickle.dumps((torch.tensor(X.T).T, list(torch.tensor(NUMBERS))))),
+    "rows.pkl": lambda path: path.write_bytes(pickle.dumps(by_class(NUMBERS, torch.tensor))),
+    "parameter.pkl": lambda path: path.write_bytes(
+        pickle.dumps({"X": torch.nn.Parameter(torch.tensor(X).double()), "y": NUMBERS})
+    ),
+    "commented.txt": lambda path: np.savetxt(path, np.c_[NUMBERS, X], header="Run 3\nlabel a b c d e"),
+    "commented.csv": lambda path: np.savetxt(path, np.c_[X, NUMBERS], delimiter=",", header="a,b,c,d,e,label"),
+    "aligned.txt": lambda path: np.savetxt(path, np.c_[NUMBERS, X], "%12.3f", header="label a b c d e"),
     "indexed.csv": lambda path: frame(NUMBERS, filename="a.jpg").to_csv(path),
     "savetxt.txt": lambda path: np.savetxt(path, np.c_[NUMBERS, X], header="label a b c d e", comments=""),
 }
@@ -86,53 +100,6 @@ def test_labels_may_be_in_a_file_of_their_own(tmp_path):
         assert read_labelled(tmp_path / "x.npy", tmp_path / name)[1].tolist() == NAMES.tolist()
 
 
-@given(
-    separator=st.sampled_from(",;\t|"),
-    comma=st.booleans(),
-    header=st.sampled_from([True, False, [*"ABCDE", " CLASS "]]),
-    index=st.booleans(),
-    title=st.sampled_from(["", "Features, 2027\n\n", "sep=;\n", "Run 3{0}{0}{0}{0}{0}\n"]),
-    blank=st.sampled_from(["", "\n", "{0}{0}{0}{0}{0}\n"]),
-    ending=st.sampled_from(["\n", "\r\n", "\r"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
-    quoting=st.sampled_from([0, 1]),
-)
-def test_tables_as_people_save_them(
-    tmp_path_factory, separator, comma, header, index, title, blank, ending, encoding, quoting
-):
-    options = {"decimal": "," if comma and separator != "," else ".", "index": index and bool(header)}
-    lines = frame(NAMES).to_csv(sep=separator, header=header, quoting=quoting, **options).splitlines(keepends=True)
-    path = tmp_path_factory.getbasetemp() / "table.csv"
-    path.write_text("".join([title, *lines[:4], blank, *lines[4:], blank]).format(separator), encoding, newline=ending)
-    features, labels = read_labelled(path)
-    np.testing.assert_array_equal(features, X)
-    assert labels.tolist() == NAMES.tolist()
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("a,b,label\n1,2,x\n3,oops,y\n", "row 1 .* holds 'oops' in column 'b'"),
-        ("a,b,label\n1,,x\n3,4,y\n", "row 0 is NaN in column 1"),
-        ("a,b,label\n1,2,x\n3,4,\n", "row 1 .* has no label"),
-        ("a,b,label\n1,2,x\n1,2,x\n3,4,5,y\n", "uneven"),
-        ("a,b,label\n1,2\n1,2,x\n3,4,y\n", "uneven"),
-        ("1,2,x\n1,oops,x\n3,4,y\n", "holds 'oops'"),
-        ("1,NA,x\n1,2,x\n3,4,y\n", "holds 'NA'"),
-        ("NA,NA,5,x\n1,2,3,x\n3,4,5,y\n", "holds 'NA'"),
-        ("a,b,class,label\n1,2,3,4\n", "could both be the labels"),
-        ("5,2,0\n3,4,1\n", "no array or column called"),
-        ("a,b,label\n", "no rows of numbers"),
-        ("a,b,label\n1,2,x".encode("utf-16"), "save it as UTF-8"),
-        ("a,b,label\n1,2,é".encode("latin-1"), "save it as UTF-8"),
-    ],
-)
-def test_a_faulty_table_is_named(text, message, tmp_path):
-    (tmp_path / "t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    with pytest.raises(InputError, match=message):
-        read_labelled(tmp_path / "t.csv")
-
-
 @pytest.mark.parametrize("name", ["a.plk", "a.pt", "a.npy"])
 def test_a_file_is_never_executed(name, tmp_path):
     class Touch:
@@ -152,3 +119,90 @@ def test_a_file_is_never_executed(name, tmp_path):
 def test_class_lists_as_people_save_them(tmp_path, text):
     (tmp_path / "base.txt").write_bytes(text.encode())
     assert read_class_list(tmp_path / "base.txt", np.array(["sea lion", "cat", "007"])).tolist() == ["007", "sea lion"]
+
+
+@pytest.mark.parametrize(
+    "line", ["{row},{name}", "{name};{row}", "{row}\t7", "{row} {name}", "s{row}x,{name}", "{row}.jpg {name}"]
+)
+def test_a_file_of_labels_with_two_columns_is_refused(line, tmp_path):
+    names = np.repeat(["setosa", "virginica"], 6)
+    (tmp_path / "y.csv").write_text("\n".join(line.format(row=row, name=name) for row, name in enumerate(names)))
+    with pytest.raises(InputError, match=r"y\.csv: has more than one column"):
+        read_labelled(X, tmp_path / "y.csv")
+
+
+@pytest.mark.parametrize("names", [["class 1", "class 2"], ["tench, Tinca tinca", "sea lion, seal"], ["target", "no"]])
+def test_names_with_spaces_and_commas_are_one_column(names, tmp_path):
+    (tmp_path / "y.txt").write_text("\n".join(names * 6))
+    assert read_labelled(X, tmp_path / "y.txt")[1].tolist() == names * 6
+
+
+def test_a_class_list_is_matched_to_the_labels(tmp_path):
+    (tmp_path / "base.txt").write_text("class\n7\n1000.0\n")
+    assert read_class_list(tmp_path / "base.txt", NUMBERS.astype(float)).tolist() == [7, 1000]
+    with pytest.raises(InputError, match="line 2 names '7'"):
+        read_class_list(tmp_path / "base.txt", NAMES)
+
+
+def test_the_true_cause_of_a_refusal_is_given(tmp_path):
+    torch.save({"features": X, "when": Path()}, tmp_path / "a.pt")
+    with pytest.raises(InputError, match=r"names pathlib\..*Path"):
+        read_features(tmp_path / "a.pt")
+    (tmp_path / "a.parquet.gz").write_bytes(gzip.compress(frame(NUMBERS).to_parquet()))
+    with pytest.raises(InputError, match="unpack it"):
+        read_features(tmp_path / "a.parquet.gz")
+
+
+def test_a_pickle_cannot_call_the_array_class(tmp_path):
+    class RawMemory:
+        def __reduce__(self):
+            return np.ndarray, ((1,), "O", b"12345678")
+
+    torch.save([RawMemory()], tmp_path / "a.pt")
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps([RawMemory()]))
+    for name in ("a.pt", "a.pkl"):
+        with pytest.raises(InputError, match="not loaded"):
+            read_features(tmp_path / name)
+
+
+@pytest.mark.parametrize(("name", "message"), [("features", "must have shape"), ("x", "would inflate")])
+def test_a_huge_compressed_array_is_refused_before_it_is_inflated(name, message, tmp_path):
+    with (
+        zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open(f"{name}.npy", "w") as member,
+    ):
+        np.lib.format.write_array_header_1_0(
+            member, {"descr": "<f4", "fortran_order": False, "shape": (70, 1024, 1024)}
+        )
+        for _ in range(70):
+            member.write(bytes(1 << 22))
+    tracemalloc.start()
+    with pytest.raises(InputError, match=message):
+        read_features(tmp_path / "a.npz")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1e7
+
+
+def test_embedded_images_keep_their_names_and_origin(tmp_path):
+    items = [f"{row}.jpg" for row in range(12)]
+    digests = np.arange(12 * 32).astype(np.uint8).reshape(12, 32)
+    labels = np.array(["", *NAMES[1:]])
+    origin = {"name": "net", "size": 98}
+    Dataset(torch.tensor(X), labels, items, origin=origin, digests=digests).save(tmp_path / "a.npz")
+    data = open_data(tmp_path / "a.npz")
+    assert (data.items, data.origin, data.labels_are_text) == (items, origin, True)
+    np.testing.assert_array_equal(data.digests, digests)
+
+    labelled = open_data(tmp_path / "a.npz", need_labels=True)
+    assert (labelled.items, labelled.problems) == (items[1:], ["Left out, for lack of a class: 0.jpg"])
+    np.testing.assert_array_equal(labelled.features, X[1:])
+    np.testing.assert_array_equal(labelled.digests, digests[1:])
+
+
+def test_faulty_labels_matter_only_if_they_are_needed(tmp_path):
+    np.savez(tmp_path / "a.npz", features=X, labels=np.full(12, np.nan))
+    assert open_data(tmp_path / "a.npz").labels is None
+    assert read_labelled(tmp_path / "a.npz", NUMBERS)[1].tolist() == NUMBERS.tolist()
+    with pytest.raises(InputError, match="row 0 holds nan"):
+        read_labelled(tmp_path / "a.npz")

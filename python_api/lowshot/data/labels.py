@@ -28,12 +28,17 @@ def canonical_text(label: str) -> str:
     return unicodedata.normalize("NFC", label.strip())
 
 
-def _plain_spelling(label: str) -> str:
+def plain_spelling(label: str) -> str:
     """What all spellings of a label share: `1.0` and `1` give `1`. Other numbers, such as `007`, stay as they are."""
     text = canonical_text(label)
     if _WHOLE_FLOAT.fullmatch(text) and Decimal(text) % 1 == 0:
         return str(int(Decimal(text)))
     return text
+
+
+def is_whole_number(label: str) -> bool:
+    """Whether text is a whole number as a program writes one: `7` and `7.0` are, and `007` is a name."""
+    return _INTEGER.fullmatch(plain_spelling(label)) is not None
 
 
 def _text_array(labels: Sequence[str]) -> np.ndarray:
@@ -108,6 +113,14 @@ def as_labels(labels: Any, rows: int) -> np.ndarray:
     return array
 
 
+def text_labels(cells: Sequence[str]) -> np.ndarray:
+    """Labels [rows] from text, kept as text, in canonical form. `1` and `1.0` are one label."""
+    distinct, places = np.unique(_text_array(cells), return_inverse=True)
+    first_names: dict[str, str] = {}
+    merged = [first_names.setdefault(plain_spelling(name), name) for name in distinct.tolist()]
+    return np.array(merged, dtype=str)[places]
+
+
 def typed_labels(cells: Sequence[str] | np.ndarray) -> np.ndarray:
     """Labels from text: numbers if all are written as whole numbers, and otherwise text, so that `007` stays `007`.
 
@@ -115,22 +128,19 @@ def typed_labels(cells: Sequence[str] | np.ndarray) -> np.ndarray:
         cells: each row's label as it was written.
 
     Returns:
-        An array [rows] in canonical form. `1` and `1.0` are one label, even among others that are text.
+        An array [rows] in canonical form.
 
     Example:
         >>> typed_labels(["1.0", "1", "2"]).tolist(), typed_labels(["007", "1"]).tolist()
         ([1, 1, 2], ['007', '1'])
     """
-    texts = _text_array(cells.tolist() if isinstance(cells, np.ndarray) else cells)
-    distinct, places = np.unique(texts, return_inverse=True)
+    labels = text_labels(cells.tolist() if isinstance(cells, np.ndarray) else cells)
+    distinct, places = np.unique(labels, return_inverse=True)
     names = distinct.tolist()
-    spellings = [_plain_spelling(name) for name in names]
-    if all(_INTEGER.fullmatch(spelling) for spelling in spellings):
-        all_floats = all(_WHOLE_FLOAT.fullmatch(name) for name in names)
-        return np.array([int(spelling) for spelling in spellings], np.float64 if all_floats else np.int64)[places]
-    first_names: dict[str, str] = {}
-    merged = [first_names.setdefault(spelling, name) for spelling, name in zip(spellings, names, strict=True)]
-    return np.array(merged)[places]
+    if not all(map(is_whole_number, names)):
+        return labels
+    all_floats = all(_WHOLE_FLOAT.fullmatch(name) for name in names)
+    return np.array([int(plain_spelling(name)) for name in names], np.float64 if all_floats else np.int64)[places]
 
 
 def _warn_of_letter_case(names: Iterable[Any]) -> None:
@@ -151,10 +161,10 @@ def _unlike(given: np.ndarray, known: np.ndarray) -> InputError:
 
 def _match_text(given: np.ndarray, known: np.ndarray) -> np.ndarray:
     known_names = set(known.tolist())
-    by_spelling = {_plain_spelling(name): name for name in sorted(known_names, reverse=True)}
+    by_spelling = {plain_spelling(name): name for name in sorted(known_names, reverse=True)}
     distinct, places = np.unique(given, return_inverse=True)
     names = [
-        name if name in known_names else by_spelling.get(_plain_spelling(name), name)
+        name if name in known_names else by_spelling.get(plain_spelling(name), name)
         for name in map(str, distinct.tolist())
     ]
     _warn_of_letter_case([*known_names, *names])
@@ -166,7 +176,7 @@ def _match_numbers(given: np.ndarray, known: np.ndarray) -> np.ndarray:
         texts = given.tolist()
         if known.dtype.kind == "b" and all(text.lower() in _BOOLEANS for text in texts):
             return np.array([_BOOLEANS[text.lower()] for text in texts])
-        words = [not _INTEGER.fullmatch(_plain_spelling(text)) for text in texts]
+        words = [not is_whole_number(text) for text in texts]
         if any(words):
             raise _unlike(given[words], known)
         given = typed_labels(texts)

@@ -18,8 +18,8 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 Guess = tuple[object, float | None]  # A label and its probability.
 
 
-def _text_cell(value: object) -> object:
-    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
+def as_spreadsheet_text(value: object) -> object:
+    """A CSV cell, with a leading apostrophe if a spreadsheet would otherwise run it as a formula."""
     is_formula = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
     return f"'{value}" if is_formula else value
 
@@ -58,9 +58,9 @@ def write_predictions(
             writer.writerow([*header, "novelty"] if has_novelty else header)
             scores = repeat(None) if novelty is None else novelty
             for (item, guesses), score in zip(rows, scores, strict=has_novelty):
-                cells = [_text_cell(item)]
+                cells = [as_spreadsheet_text(item)]
                 for label, probability in guesses:
-                    cells += [_text_cell(label), _number_cell(probability)]
+                    cells += [as_spreadsheet_text(label), _number_cell(probability)]
                 cells += [""] * (len(header) - len(cells))
                 writer.writerow([*cells, _number_cell(score)] if has_novelty else cells)
         finally:

@@ -1,101 +1,144 @@
-"""Whatever a user gives as data, as features."""
+"""Recognises whatever a user gives as data, and hands it to its reader."""
 
-import json
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from lowshot.data.arrays import as_features
 from lowshot.data.labels import as_labels
 from lowshot.errors import InputError, about
-from lowshot.io import image_sets
 from lowshot.io.dataset import Dataset, TableOptions
-from lowshot.io.feature_files import Pixels, read_contents, read_labels
+from lowshot.io.image_names import IMAGE_SUFFIXES
 from lowshot.io.image_sets import ImageSet
+from lowshot.io.readers.csv_files import read_csv
+from lowshot.io.readers.data_frames import is_data_frame, read_data_frame
+from lowshot.io.readers.folders import read_folder
+from lowshot.io.readers.hdf5_files import read_hdf5
+from lowshot.io.readers.image_lists import read_image_file, read_json_list
+from lowshot.io.readers.in_memory import read_in_memory
+from lowshot.io.readers.named_arrays import explaining_damage
+from lowshot.io.readers.numpy_files import load_npy, read_npy, read_npz
+from lowshot.io.readers.parquet_files import read_parquet
+from lowshot.io.readers.pickles import read_pickle
+from lowshot.io.readers.request import Request
+from lowshot.io.readers.safetensors_files import read_safetensors
+from lowshot.io.readers.torch_files import load_torch, read_torch
+from lowshot.io.text_files import read_label_lines
+
+Reader = Callable[[Path, Request], ImageSet | Dataset]
+
+_READERS: dict[str, Reader] = {
+    ".npz": read_npz,
+    ".npy": read_npy,
+    ".safetensors": read_safetensors,
+    ".json": read_json_list,
+    **dict.fromkeys((".pt", ".pth"), read_torch),
+    **dict.fromkeys((".csv", ".tsv", ".txt"), read_csv),
+    # Compression is inside a Parquet file, whatever its name says.
+    **dict.fromkeys((".parquet", ".pq", ".parquet.gzip", ".parquet.gz", ".parquet.snappy"), read_parquet),
+    **dict.fromkeys((".hdf5", ".h5"), read_hdf5),
+    **dict.fromkeys((".plk", ".pkl", ".pickle"), read_pickle),
+}
+_LABEL_ARRAY_LOADERS = {".npy": load_npy, ".pt": load_torch, ".pth": load_torch}
 
 
 def is_path(source: object) -> bool:
+    """Whether a source is the name of a file or folder."""
     return isinstance(source, (str, os.PathLike))
 
 
-def _table(source: Any, labels: Any) -> Dataset:
-    features, names = as_features(source), list(getattr(source, "columns", ()))
-    is_named = len(set(names)) == features.shape[1] and all(
-        isinstance(name, str) and not name.isdecimal() for name in names
-    )
-    return Dataset(features, labels, range(len(features)), columns=names if is_named else None)
-
-
-def _open_path(path: Path) -> ImageSet | Dataset:
-    path.stat()
-    suffix = path.suffix.lower()
+def _choose_reader(path: Path) -> Reader:
     if path.is_dir():
-        return image_sets.from_folder(path)
-    if image_sets.is_image_name(path):
-        return ImageSet([path], [path.name], None)
-    if suffix == ".json":
-        return image_sets.from_json(path)
-    if suffix in (".csv", ".tsv", ".txt") and image_sets.is_image_list(path):
-        return image_sets.from_csv(path)
-    features, labels = read_contents(path)
-    if isinstance(features, Pixels):
-        return image_sets.from_array(features.array, labels)
-    data = _table(features, labels)
-    if suffix == ".npz":
-        with np.load(path) as arrays:
-            origin = json.loads(arrays["origin"].item()) if "origin" in arrays else None
-            items = arrays["items"].tolist() if "items" in arrays else data.items
-            data = replace(data, items=items, origin=origin, digests=arrays.get("digests"))
-    return data
+        return read_folder
+    name = path.name.lower()
+    if name.endswith(IMAGE_SUFFIXES):
+        return read_image_file
+    for ending, reader in _READERS.items():
+        if name.endswith(ending):
+            return reader
+    raise InputError(f"is not an image, and its name ends in none of {', '.join(_READERS)}")
+
+
+def _read(source: Any, request: Request) -> ImageSet | Dataset:
+    if isinstance(source, (Dataset, ImageSet)):
+        return source
+    if is_data_frame(source):
+        return read_data_frame(source, request)
+    if not is_path(source):
+        return read_in_memory(source, request)
+    path = Path(source)
+    path.stat()  # A missing file gets the system's message.
+    data = _choose_reader(path)(path, request)
+    return replace(data, files=[*data.files, path])
+
+
+def _with_labels(data: ImageSet | Dataset, labels: Any) -> ImageSet | Dataset:
+    """The data with labels that were given separately, in place of its own."""
+    rows = len(data.items)
+    files = list(data.files)
+    is_text = isinstance(labels, str)
+    if isinstance(labels, str):
+        labels = as_labels([labels], 1).repeat(rows)
+    elif isinstance(labels, os.PathLike):
+        path = Path(labels)
+        files.append(path)
+        load = _LABEL_ARRAY_LOADERS.get(path.suffix.lower())
+        is_text = load is None
+        with about(path), explaining_damage(path):
+            labels = as_labels((load or read_label_lines)(path), rows)
+    return replace(data, labels=as_labels(labels, rows), labels_are_text=is_text, label_column=None, files=files)
+
+
+def _only_labelled(data: ImageSet | Dataset, is_file: bool) -> ImageSet | Dataset:
+    if isinstance(data, ImageSet):
+        return data.labelled()
+    if data.labels is None and is_file:
+        raise InputError("has no array or column called 'labels' or 'label'; add one, or give --labels")
+    data = replace(data, labels=as_labels(data.labels, len(data.items)))
+    came_from_images = data.images is not None or not isinstance(data.items, range)
+    return data.without_unlabelled() if came_from_images else data
 
 
 def open_data(
     source: Any, labels: Any = None, need_labels: bool = False, table: TableOptions | None = None
 ) -> ImageSet | Dataset:
-    """`source` is a path, image files, uint8 images or features. `labels` may be a path too, and wins over its own."""
-    if isinstance(labels, os.PathLike):
-        with about(labels):
-            labels = read_labels(Path(labels))
-    with about(source if is_path(source) else None):
-        if is_path(source):
-            data = _open_path(Path(source))
-            is_text = Path(source).is_dir() or Path(source).suffix.lower() in (".csv", ".tsv", ".txt")
-            data = replace(data, files=[*data.files, Path(source)], labels_are_text=is_text)
-        elif isinstance(source, (Dataset, ImageSet)):
-            data = source
-        elif _is_files(source):
-            data = ImageSet(list(map(Path, source)), list(map(str, source)), None)
-        else:
-            data = _in_memory(source)
-        if labels is not None:
-            data = replace(
-                data,
-                labels=as_labels([labels] * len(data.items) if isinstance(labels, str) else labels, len(data.items)),
-            )
-        if need_labels and isinstance(data, ImageSet):
-            return data.labelled()
-        if need_labels and data.labels is None and is_path(source):
-            raise InputError("has no array or column called 'labels' or 'label'; add one, or give --labels")
-        return replace(data, labels=as_labels(data.labels, len(data.items))) if need_labels else data
+    """Read features, or find images, in any form that lowshot takes.
 
+    Args:
+        source: the path of a folder, an image, a list of images or a file of features; features [rows, dimensions]
+            as an array, tensor or DataFrame; or images, as paths, bytes, PIL images or arrays.
+        labels: labels [rows] to use in place of the source's own; a `Path` to a file of them; or one string for all.
+        need_labels: whether to refuse a source with no labels, and to leave out images that have none.
+            Otherwise every row or image is kept, and labels are given only if they can be read.
+        table: how to read a table, where the file does not say.
 
-def _is_files(source: Any) -> bool:
-    is_list = isinstance(source, (list, tuple)) or getattr(source, "ndim", 0) == 1
-    return is_list and len(source) > 0 and all(map(is_path, source))
+    Returns:
+        An `ImageSet` for images, which are not decoded, and a `Dataset` for features.
 
+    Raises:
+        InputError: if the source cannot be read, or can be read in two ways. The message says what to do.
 
-def _in_memory(source: Any) -> ImageSet | Dataset:
-    if len(getattr(source, "shape", ())) in (3, 4) and str(source.dtype).endswith("uint8"):
-        return image_sets.from_array(np.asarray(source), None)
-    return _table(source, None)
+    Example:
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"id": [7, 8], "size": [0.5, 2.5], "kind": ["cat", "dog"]})
+        >>> data = open_data(frame, need_labels=True, table=TableOptions(label_column="kind"))
+        >>> data.columns, data.labels.tolist(), data.ignored_columns
+        (['size'], ['cat', 'dog'], ['id'])
+    """
+    name = source if is_path(source) else None
+    with about(name):
+        data = _read(source, Request(labels, need_labels, table or TableOptions()))
+    if labels is not None:
+        data = _with_labels(data, labels)
+    with about(name):
+        return _only_labelled(data, is_path(source)) if need_labels else data
 
 
 def open_images(
     source: Any, labels: Any = None, need_labels: bool = False, table: TableOptions | None = None
 ) -> ImageSet:
+    """As `open_data`, with the same arguments, but refuses features."""
     data = open_data(source, labels, need_labels, table)
     if not isinstance(data, ImageSet):
         raise InputError(f"{source if is_path(source) else 'images'}: holds features, not images")

@@ -1,38 +1,37 @@
-"""Finds the table in a text file, as people save it: any separator, a title above it, blank rows."""
+"""Opens text files, and reads those that hold one label or class on each line."""
 
 import csv
-import itertools
 import json
-import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
 
+from lowshot.data.labels import canonical_text, match_labels, plain_spelling, typed_labels
 from lowshot.errors import InputError
+from lowshot.io.cells import is_number
+from lowshot.io.image_names import is_image_name
 
 LABEL_NAMES = ("label", "labels", "class", "class_name", "classes", "target", "category")
-_SEPARATORS = "\t;,| "
-_SAMPLE_LINES, _LONGEST_LINE = 60, 1 << 22
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|[+-]?(nan|inf)", re.IGNORECASE)
+NOT_UTF8 = "is not UTF-8 text; save it as UTF-8"
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
+    """Open a UTF-8 file, with or without a byte-order mark. Other bytes give an InputError."""
     try:
         with path.open(encoding="utf-8-sig") as stream:
             yield stream
     except UnicodeDecodeError as error:
-        raise InputError("is not UTF-8 text; save it as UTF-8") from error
+        raise InputError(NOT_UTF8) from error
     except csv.Error as error:
         raise InputError(f"is not a table: {error}") from error
 
 
 def read_json(path: Path) -> Any:
+    """The content of a JSON file."""
     with open_text(path) as stream:
         try:
             return json.load(stream)
@@ -40,121 +39,72 @@ def read_json(path: Path) -> Any:
             raise InputError(f"is not JSON: {error}") from error
 
 
-def is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell.strip()) is not None
-
-
-def _is_value(cell: str) -> bool:
-    """A number, or a mark for a missing one."""
-    return is_number(cell) or cell.strip().lower() in ("na", "n/a", "null", "none", "?")
-
-
 def plain_name(name: object) -> str:
-    return str(name).strip().lower().replace(" ", "_")
+    """The form in which names of columns and arrays are compared: `Class Name` gives `class_name`."""
+    return canonical_text(str(name)).lower().replace(" ", "_")
 
 
-def typed_labels(cells: Sequence[str] | np.ndarray) -> np.ndarray:
-    """Whole numbers where all are written as such, and otherwise text, so that `007` stays `007`."""
-    names, places = np.unique(np.char.strip(np.asarray(cells, dtype=str)), return_inverse=True)
-    if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", name, re.ASCII) for name in names):
-        return names.astype(np.int64)[places]
-    # As np.savetxt writes them.
-    if all(re.fullmatch(r"-?\d\.\d{18}e[+-]\d\d", name) for name in names):
-        return names.astype(np.float64)[places]
-    return names[places]
-
-
-@dataclass(frozen=True)
-class Layout:
-    separator: str
-    decimal: str
-    skipped_lines: int  # above the first row of data
-    names: list[str]  # plain names, or empty if there is no header
-    first_row: list[str]
-
-
-def _records(lines: list[str], separator: str) -> list[tuple[int, list[str]]]:
-    """Each record that is not blank, with the number of lines above it."""
-    reader, above, records = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0, []
-    with suppress(csv.Error):  # under the wrong separator, a long line is one huge cell
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                records.append((above, cells))
-            above = reader.line_num
-    return records
-
-
-def _fit(records: list[tuple[int, list[str]]]) -> tuple[int, int]:
-    """The right separator leaves the most numbers whole, and gives the most records one width."""
-    widths = Counter(len(cells) for _, cells in records if len(cells) > 1)
-    return sum(is_number(cell) for _, cells in records for cell in cells), max(widths.values(), default=0)
-
-
-def sample_records(path: Path, separators: str = _SEPARATORS) -> tuple[str, list[tuple[int, list[str]]]]:
-    """The separator, and the first records."""
+def _read_lines(path: Path) -> dict[int, str]:
+    """The lines that are not blank, by number, without the trailing separators that spreadsheets add."""
     with open_text(path) as stream:
-        lines = list(itertools.islice(iter(lambda: stream.readline(_LONGEST_LINE), ""), _SAMPLE_LINES))
-    if any("\0" in line for line in lines):
-        raise InputError("is not UTF-8 text; save it as UTF-8")
-    return max(((separator, _records(lines, separator)) for separator in separators), key=lambda pair: _fit(pair[1]))
+        lines = {number: line.strip().rstrip(",;\t") for number, line in enumerate(stream, 1)}
+    return {number: line for number, line in lines.items() if line}
 
 
-def _is_header(cells: list[str]) -> bool:
-    numbers = [cell.strip() for cell in cells if is_number(cell)]
-    counted = any(numbers == [str(start + i) for i in range(len(numbers))] for start in (0, 1))
-    return any(plain_name(cell) in LABEL_NAMES for cell in cells) or (counted and len(numbers) > 3)
+def _unquoted(line: str) -> str:
+    is_quoted = len(line) > 1 and line[0] == line[-1] == '"'
+    return line[1:-1].replace('""', '"') if is_quoted else line
 
 
-def find_layout(path: Path) -> Layout:
-    """Of a table of numbers. A header names the labels, counts its columns, or stands just above the numbers."""
-    separator, records = sample_records(path)
-    width = Counter(len(cells) for _, cells in records[::-1]).most_common(1)[0][0] if records else 0
-    header: list[str] = []
-    for place, (above, cells) in enumerate(records):
-        # R leaves out the header cell above its row names.
-        is_wide = len(cells) in (width, width - 1) and sum(map(bool, cells)) >= min(2, width)
-        named = bool(header) and _is_header(header)
-        if is_wide and not named and _is_header(cells):
-            header = cells
-        elif named or 2 * sum(map(_is_value, cells)) >= max(1, width - 1):
-            commas = separator != "," and any(
-                "," in cell and is_number(cell) for _, row in records[place:] for cell in row
-            )
-            names = [plain_name(cell) for cell in [""] * (len(header) == len(cells) - 1) + header] if header else []
-            return Layout(separator, "," if commas else ".", above, names, cells)
-        else:
-            header = cells if is_wide else []
-    raise InputError("has no rows of numbers")
-
-
-def _lines(path: Path) -> list[tuple[int, str]]:
-    """The numbered lines that are not blank. Spreadsheets add quotes and trailing separators."""
-    with open_text(path) as stream:
-        lines = ((number, line.strip().rstrip(",;\t")) for number, line in enumerate(stream, 1))
-        return [
-            (number, next(csv.reader([line]))[0] if line[0] == '"' == line[-1] else line)
-            for number, line in lines
-            if line
-        ]
+def _has_columns(lines: list[str], separator: str) -> bool:
+    """Whether lines such as `0,setosa` pair each label with something else, and are not names such as `sea lion`."""
+    if len(lines) < 2 or not all(separator in line for line in lines[1:]):
+        return False
+    try:
+        rows = list(csv.reader(lines[1:], delimiter=separator))  # The first may be a header.
+    except csv.Error:
+        return False
+    if min(map(len, rows)) < 2:
+        return False
+    columns = [{row[0] for row in rows}, {row[-1] for row in rows}]
+    has_values = any(all(is_number(cell) or is_image_name(cell) for cell in column) for column in columns)
+    fewest, most = sorted(map(len, columns))
+    has_keys = 1 < fewest < most == len(rows)
+    return (has_values and has_keys) if separator == " " else (has_values or has_keys)
 
 
 def read_label_lines(path: Path) -> np.ndarray:
-    lines = [line for _, line in _lines(path)]
-    return typed_labels(lines[1:] if lines and plain_name(lines[0]) in LABEL_NAMES else lines)
+    """Labels [rows] from a text file with one on each line, below an optional header such as `label`."""
+    lines = list(_read_lines(path).values())
+    if any(_has_columns(lines, separator) for separator in ",;\t| "):
+        raise InputError(
+            f"has more than one column, as in {lines[-1][:80]!r}; keep only the labels, in the order of the rows, "
+            "or put each in quotes if it is one name"
+        )
+    labels = [_unquoted(line) for line in lines]
+    has_header = bool(labels) and plain_name(labels[0]) in LABEL_NAMES and labels[0] not in labels[1:]
+    return typed_labels(labels[1:] if has_header else labels)
 
 
 def read_class_list(path: Path, labels: np.ndarray) -> np.ndarray:
-    """The labels that a text file names, one to a line."""
-    names = np.unique(labels)
-    spelled = {str(name).strip(): place for place, name in enumerate(names.tolist())}
-    if names.dtype.kind == "f":
-        spelled |= {str(int(name)): place for place, name in enumerate(names)}
-    places: set[int] = set()
-    for number, line in _lines(path):
-        if line in spelled:
-            places.add(spelled[line])
-        elif places or plain_name(line) not in LABEL_NAMES:
-            raise InputError(f"line {number} names {line!r}, which is not a class in the data")
-    if not places:
+    """Read a text file that names a class on each line.
+
+    Args:
+        path: the file.
+        labels: the data's labels. Each line must name one of them.
+
+    Returns:
+        The classes named, sorted, and spelled as in `labels`.
+    """
+    classes = np.unique(labels)
+    spellings = {plain_spelling(str(name)) for name in classes.tolist()}
+    names: list[str] = []
+    for number, line in _read_lines(path).items():
+        name = _unquoted(line)
+        if plain_spelling(name) in spellings:
+            names.append(name)
+        elif names or plain_name(name) not in LABEL_NAMES:
+            raise InputError(f"line {number} names {name!r}, which is not a class in the data")
+    if not names:
         raise InputError("names no class")
-    return names[sorted(places)]
+    return np.unique(match_labels(names, classes, from_text=True))
