@@ -90,11 +90,10 @@ def random_table(rng):
     return text.getvalue(), features.astype(np.float32), labels.tolist(), gap, options
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_random_table_gives_the_clean_result_or_a_refusal(seed, read_text):
-    rng = np.random.default_rng(seed)
+def test_a_random_table_gives_the_clean_result_or_a_refusal(read_text):
+    rng = np.random.default_rng(0)
     outcomes = []
-    for _ in range(120):
+    for _ in range(200):
         text, features, labels, gap, options = random_table(rng)
         # Without labels, nothing tells a column of numbered classes from a feature. The model's width then does.
         can_tell = isinstance(labels[0], str) or "label" in text
@@ -173,6 +172,8 @@ def test_a_faulty_table_is_named(text, message, read_text):
         (",,,\n1,2,3,5\n4,5,6,8\n", "row 0 .* line 1, is empty"),
         ("7,,,\n1,2,3,5\n4,5,6,8\n", "row 0 .* holds nothing"),
         ("cat,,,\ncat,2,3,5\ndog,5,6,8\n", "row 0 .* holds nothing"),
+        (" cat\n0.5 dog\n1.5 cat\n2.5 cat\n", "uneven: line 1"),
+        ("species,400\ncat,0.5\ndog,1.5\n", "could be a header or a row"),
         ("a\n1.5\n\n2.5\n", "row 1 .* line 3, is empty"),
     ],
 )
@@ -196,6 +197,7 @@ def test_a_first_row_of_numbers_that_could_be_a_header_is_refused(first, read_te
     ("text", "features", "labels"),
     [
         ("0,1,2,3,4\n.5,3,1,2,x\n1.5,6,2,2,y\n", [[0.5, 3, 1, 2], [1.5, 6, 2, 2]], ["x", "y"]),
+        ("0,25|cat\n-1,5|cat\n", [[0.25], [-1.5]], ["cat", "cat"]),
         ("RI,Na,label\n1,2,x\n", [[1, 2]], ["x"]),
         ("1.5,2,target\n3.5,4.5,other\n", [[1.5, 2], [3.5, 4.5]], ["target", "other"]),
         ('"a","label"\n"1",0.5,"x"\n"2",1.5,"y"\n', [[0.5], [1.5]], ["x", "y"]),

@@ -103,7 +103,7 @@ def is_identifier_name(name: str) -> bool:
     return bool(_IDENTIFIER.fullmatch(plain_name(name)) or _CAMEL_CASE_ID.fullmatch(name))
 
 
-def _find(columns: Sequence[Column], wanted: str | int) -> Column | None:
+def _find(columns: Sequence[Column], wanted: Any) -> Column | None:
     """A column by its name as written, by its plain name, or by its number."""
     if not isinstance(wanted, Integral):
         found = [column for column in columns if column.name == wanted]

@@ -19,7 +19,7 @@ from lowshot.io.image_names import is_image_name
 from lowshot.io.readers.columns import SAMPLE_ROWS, Column, Kind, is_identifier_name
 from lowshot.io.text_files import LABEL_NAMES, NOT_UTF8, open_text, plain_name
 
-_SEPARATORS = "\t;,|"
+_SEPARATORS = "\t;|,"  # The comma loses a tie, since it may be a decimal mark.
 _COMMENT = "# "  # As np.savetxt starts its header.
 _MAX_LINE_LENGTH = 1 << 22
 _MAX_SAMPLE_LENGTH = 1 << 22
@@ -132,12 +132,13 @@ def _is_evenly_spaced(cells: Sequence[str]) -> bool:
     return len(steps) >= 2 and steps[0] != 0 and bool(np.allclose(steps, steps[0], rtol=1e-6, atol=0))
 
 
-def _could_be_names(numbers: list[str], rows: Sequence[list[str]], has_fractions: bool) -> bool:
-    """Whether a first row of numbers stands out from the rows below, as pandas' 0,1,2 or wavelengths do."""
+def _could_be_names(first: list[str], rows: Sequence[list[str]], has_fractions: bool) -> bool:
+    """Whether the numbers of a first row stand out from the rows below, as pandas' 0,1,2 or wavelengths do."""
+    numbers = [cell for cell in first if is_number(cell)]
+    values = _values(numbers)
     if _counts(numbers, 0):
         return True
-    values = _values(numbers)
-    if not rows or len(values) < 2:
+    if not rows or not len(values):
         return False
     if _is_evenly_spaced(numbers):
         return not all(map(_is_evenly_spaced, rows))
@@ -145,8 +146,11 @@ def _could_be_names(numbers: list[str], rows: Sequence[list[str]], has_fractions
     if not ((steps > 0).all() or (steps < 0).all()):
         return False
     below = np.concatenate([_values(row) for row in rows])
-    is_apart = len(rows) > 2 and len(below) > 0 and values.min() > below.max()
-    return is_apart or (has_fractions and all(map(is_integer, numbers)) and len(numbers) > 2)
+    is_apart = len(below) > 0 and values.min() > below.max()
+    # One or two numbers stand out by chance too often, unless they are whole and have a word beside them.
+    are_whole = all(map(is_integer, numbers))
+    is_telling = len(values) > 2 or (are_whole and any(map(is_word, first)))
+    return (is_telling and (is_apart or (are_whole and has_fractions))) or (is_apart and len(values) == 2 < len(rows))
 
 
 def _is_header(first: list[str], rows: Sequence[list[str]], options: TableOptions) -> bool | None:
@@ -187,7 +191,7 @@ def _is_header(first: list[str], rows: Sequence[list[str]], options: TableOption
     has_index = first[0] == "" and _counts(numbers, 0)
     if has_index or (stands_out and len(numbers) > 2 and _is_evenly_spaced(numbers)):
         return True
-    return None if stands_out or _could_be_names(numbers, rows, has_fractions) else False
+    return None if stands_out or _could_be_names(first, rows, has_fractions) else False
 
 
 def _count_title_rows(records: Sequence[Record]) -> int:
@@ -206,15 +210,18 @@ def _extent(cells: Sequence[str]) -> int:
 
 
 def _with_row_names(header: list[str], rows: Sequence[list[str]]) -> list[str]:
-    """R leaves out the header's cell above its row names. Those are distinct, and are whole numbers or text."""
+    """Add the empty cell above an index, which R leaves out, and which a space as the separator hides."""
+    if not rows or not all(len(row) == len(header) + 1 and row[-1] for row in rows):
+        return header
     names = [row[0] for row in rows]
-    is_one_short = bool(rows) and all(len(row) == len(header) + 1 and row[-1] for row in rows)
-    if is_one_short and len(set(names)) == len(names) and (_kind(names) is Kind.TEXT or _counts(names, 1)):
-        return ["", *header]
-    return header
+    are_row_names = _counts(names, 1) or (_kind(names) is Kind.TEXT and len(set(names)) == len(names))
+    has_index = _counts(names, 0) or (are_row_names and not any(map(is_number, header)))
+    return ["", *header] if has_index else header
 
 
-def _find_header(records: list[Record], comment: list[str], options: TableOptions) -> tuple[list[str] | None, int]:
+def _find_header(
+    records: list[Record], separator: str, comment: list[str], options: TableOptions
+) -> tuple[list[str] | None, int]:
     """The columns' names, if any, and the place in `records` of the first row of data."""
     start = _count_title_rows(records)
     rows = [record.cells for record in records[start + 1 :] if any(record.cells)]
@@ -230,9 +237,9 @@ def _find_header(records: list[Record], comment: list[str], options: TableOption
             f"line {records[start].lines_above + 1}, {', '.join(first[:8])[:100]!r}, could be a header or a row; "
             "say which with --header or --no-header (header=True or False in Python)"
         )
-    # With no header between, a title can be told from a sparse row only if rows start with a number.
-    starts_with_title = start > 0 and all(any(record.cells) for record in records[:start]) and is_number(first[0])
-    return None, start if starts_with_title else 0
+    # With no header between, a title can be told from a sparse row only if no row could start with a word.
+    could_be_row = not is_number(first[0]) or (separator == " " and any(map(is_word, first)))
+    return None, 0 if could_be_row or not all(any(record.cells) for record in records[:start]) else start
 
 
 def find_layout(path: Path, options: TableOptions) -> Layout:
@@ -246,7 +253,7 @@ def find_layout(path: Path, options: TableOptions) -> Layout:
     if not any(any(record.cells) for record in records):
         raise InputError("has no rows of numbers")
     comments = _sample([line.removeprefix(_COMMENT) for line in lines[:comment_lines]], separator)
-    header, start = _find_header(records, comments[-1].cells if comments else [], options)
+    header, start = _find_header(records, separator, comments[-1].cells if comments else [], options)
     rows = [record.cells for record in records[start:] if any(record.cells)]
     if not rows:
         raise InputError("has no rows of numbers")

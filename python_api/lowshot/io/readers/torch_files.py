@@ -17,7 +17,7 @@ from lowshot.io.readers.request import Request
 from lowshot.io.readers.stand_ins import STAND_INS, refuse_name
 
 # torch fills in an object only if its type is allowed. No pickle can spell these names, so none can call the types.
-_FILLED_TYPES = {np.ndarray, *(type(np.dtype(code)) for code in "?bhilqBHILQefdSU")}
+_FILLED_TYPES: set[type] = {np.ndarray, *(type(np.dtype(code)) for code in "?bhilqBHILQefdSU")}
 _ALLOWED: list[Any] = [
     *((stand_in, name) for name, stand_in in STAND_INS.items()),
     *((kind, f"\n{kind.__name__}") for kind in _FILLED_TYPES),
