@@ -11,8 +11,8 @@ from lowshot.images.networks import UnitVector
 from lowshot.orthoshot.augmentation import QUARTER_TURNS, Episode
 from lowshot.orthoshot.recipe import Recipe
 from lowshot_ext import OrthogonalityPenalty, prototype_cross_entropy
-from lowshot_ext.ops.orthogonality.geometry import describe, layer_shapes
-from lowshot_ext.ops.orthogonality.layers import settings_of
+from lowshot_ext.ops.orthogonality.arguments import describe, layer_shapes
+from lowshot_ext.ops.orthogonality.arguments.layers import settings_of
 
 _RIDGE = 50.0
 # R2-D2's ridge is meant for features far longer than 1, so unit vectors are stretched to this length.
