@@ -8,33 +8,37 @@ from torch.utils.data import DataLoader
 from benchmarks.cases import Case, Plain, each_way
 from benchmarks.features import real_classes
 from lowshot import evaluate
-from lowshot.data.episodes import draw_episodes
-from lowshot.data.split import make_split
 
-WAYS, SHOTS, QUERIES, TASKS = 5, 5, 15, 1000
+WAYS = 5
+SHOTS = 5
+QUERIES = 15
+OPTIONS = {"base_classes": [], "ways": WAYS, "shots": SHOTS, "queries": QUERIES, "tasks": 1000}
 
 
 def inputs(setting):
     rows = real_classes(setting, 20, 300)
-    features, labels = rows.flatten(0, 1).cpu(), np.arange(20).repeat(rows.shape[1])
-    # The episodes that `evaluate` will draw. EasyFSL is handed them, and so is spared its own sampling.
-    novel = make_split((features.numpy(), labels), labels[:0], SHOTS, 0).novel_rows
-    places = draw_episodes(novel.counts, TASKS, WAYS, SHOTS + QUERIES, np.random.default_rng([0, SHOTS]))[1]
-    return features, labels, novel.order[places].flatten(1).tolist(), setting.device
+    features = rows.flatten(0, 1).cpu()
+    labels = np.arange(20).repeat(rows.shape[1])
+    # EasyFSL is handed the episodes that `evaluate` draws, and so is spared its own sampling.
+    draws = evaluate(features, labels, "prototypes", keep_draws=True, **OPTIONS).draws(SHOTS)
+    episodes = [np.hstack([draw.support, draw.queries]).ravel().tolist() for draw in draws]
+    return features, labels, episodes, setting.device
 
 
 def ours(features, labels, _episodes, device, backend):
-    options = {"shots": [SHOTS], "ways": WAYS, "queries": QUERIES, "tasks": TASKS, "device": device}
-    results = evaluate(features, labels, ["prototypes"], base_classes=[], **options)
-    return torch.tensor(results.accuracy("prototypes", SHOTS, "accuracy").mean / 100)
+    results = evaluate(features, labels, "prototypes", device=device, **OPTIONS)
+    return torch.tensor(results.accuracy("prototypes", SHOTS).mean / 100)
 
 
 def easyfsl(features, labels, episodes, device):
     pytest.importorskip("easyfsl")
     from easyfsl import datasets, methods, samplers, utils
 
-    sampler = samplers.TaskSampler.__new__(samplers.TaskSampler)  # its constructor fails on current torch
-    sampler.n_way, sampler.n_shot, sampler.n_query = WAYS, SHOTS, QUERIES
+    # Its constructor fails on current torch.
+    sampler = samplers.TaskSampler.__new__(samplers.TaskSampler)
+    sampler.n_way = WAYS
+    sampler.n_shot = SHOTS
+    sampler.n_query = QUERIES
     data = datasets.FeaturesDataset(labels.tolist(), features, [])
     loader = DataLoader(data, batch_sampler=episodes, collate_fn=sampler.episodic_collate_fn)
     return torch.tensor(utils.evaluate(methods.PrototypicalNetworks(), loader, device, use_tqdm=False))
@@ -42,4 +46,4 @@ def easyfsl(features, labels, episodes, device):
 
 @each_way([Case("N-way evaluation", "1000 episodes, 5-way 5-shot", inputs, Plain(ours), {"EasyFSL": Plain(easyfsl)})])
 def test_episodes(measure):
-    measure(tolerance=2e-5)  # one query in 75,000 may be a tie to rounding
+    measure(tolerance=2e-5)  # One query in 75,000 may be a tie to rounding.

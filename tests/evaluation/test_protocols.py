@@ -49,7 +49,7 @@ def test_scores_are_computed_in_small_batches_with_the_same_result(classes, monk
     whole = evaluate(x, y, "prototypes", shots=2, trials=1)
     sizes = []
     logits = Model.logits
-    monkeypatch.setattr(all_classes, "_SCORES_AT_ONCE", 600)
+    monkeypatch.setattr(all_classes, "_VALUES_AT_ONCE", 600)
     monkeypatch.setattr(Model, "logits", lambda model, rows: sizes.append(len(rows)) or logits(model, rows))
     assert evaluate(x, y, "prototypes", shots=2, trials=1).records() == whole.records()
     assert max(sizes) == 11

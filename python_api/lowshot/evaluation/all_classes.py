@@ -15,7 +15,7 @@ from lowshot.evaluation.results import Draw, Results
 from lowshot.model.fitted import Model
 from lowshot.runtime.progress import progress
 
-_SCORES_AT_ONCE = 1 << 22
+_VALUES_AT_ONCE = 1 << 22
 _TOPS = (1, 5)
 
 
@@ -26,11 +26,16 @@ class _Ranks(NamedTuple):
     among_novel: Tensor  # [queries of novel classes]
 
 
-def _batches(queries: ClassRows) -> Iterator[tuple[Tensor, Tensor]]:
-    """Rows and their classes, so few at a time that their scores are small however many classes there are."""
-    size = 1 + _SCORES_AT_ONCE // len(queries)
-    for rows, labels in queries.chunks():
-        yield from zip(rows.split(size), labels.split(size), strict=True)
+def _batches(queries: ClassRows) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each batch's place, rows and classes. Its rows and its scores are small, however many classes there are.
+
+    Callers write into results that they made beforehand. A small result kept from each batch would pin the freed
+    scores in the heap, which grows by gigabytes.
+    """
+    size = 1 + _VALUES_AT_ONCE // max(len(queries), queries.dimensions)
+    for start in range(0, len(queries.order), size):
+        batch = slice(start, start + size)
+        yield batch, queries.rows(batch), queries.labels[batch]
 
 
 def mark_classes_ahead(scores: Tensor, labels: Tensor) -> Tensor:
@@ -59,29 +64,27 @@ def mark_classes_ahead(scores: Tensor, labels: Tensor) -> Tensor:
 def _ranks_by_model(model: Model, split: Split, shots: ClassRows) -> _Ranks:
     """Among the novel classes, the base classes' scores are masked."""
     grown = model.grown(shots)
-    among_all = []
-    among_novel = []
-    for rows, labels in _batches(split.queries):
+    base_ahead = torch.empty(len(split.queries.order))
+    novel_ahead = torch.empty_like(base_ahead)
+    for batch, rows, labels in _batches(split.queries):
         scores = grown.logits(rows)
         check_scores(scores, len(rows), len(split.names))
         is_ahead = mark_classes_ahead(scores, labels)
-        novel_ahead = is_ahead[:, split.base_count :].sum(1).cpu()
-        among_all.append(novel_ahead + is_ahead[:, : split.base_count].sum(1).cpu())
-        among_novel.append(novel_ahead[labels >= split.base_count])
-    return _Ranks(torch.cat(among_all), torch.cat(among_novel))
+        base_ahead[batch] = is_ahead[:, : split.base_count].sum(1)
+        novel_ahead[batch] = is_ahead[:, split.base_count :].sum(1)
+    return _Ranks(base_ahead + novel_ahead, novel_ahead[split.queries.labels >= split.base_count])
 
 
 def _ranks_by_predictor(predictor: Predictor, queries: ClassRows) -> Tensor:
     """The predicted class comes first, whatever the scores say. They order the other classes."""
-    parts = []
-    for rows, labels in _batches(queries):
+    ranks = torch.empty(len(queries.order))
+    for batch, rows, labels in _batches(queries):
         predicted = predictor.predict(rows)
         scores = predictor.scores(rows)
         is_unscored = scores.isnan().any(1)
         is_ahead = mark_classes_ahead(scores, labels).scatter_(1, predicted[:, None], 1)
-        ranks = is_ahead.sum(1).masked_fill(is_unscored, torch.nan)
-        parts.append(ranks.masked_fill(predicted == labels, 0))
-    return torch.cat(parts)
+        ranks[batch] = is_ahead.sum(1).masked_fill(is_unscored, torch.nan).masked_fill(predicted == labels, 0)
+    return ranks
 
 
 def _ranks_by_learner(learner: Learner, split: Split, shots: ClassRows) -> _Ranks:

@@ -164,15 +164,15 @@ def _predict_in_batches(method: Method, support: Picks, queries: Picks) -> Tenso
 
     values_in_episode = (support_places[0].numel() + query_places[0].numel()) * support_points.shape[1]
     batch_size = 1 + _VALUES_AT_ONCE[method.device.type] // values_in_episode
-    all_distances = []
-    all_nearest = []
-    for shots, asked in zip(support_places.split(batch_size), query_places.split(batch_size), strict=True):
-        prototypes = method.prototypes_of(_gather(support_points, shots))
-        distances, nearest = prototype_topk(_gather(query_points, asked.flatten(1)), prototypes, 2)
-        all_distances.append(distances)
-        all_nearest.append(nearest[..., 0])
-    predicted = torch.cat(all_nearest).cpu()
-    best, runner_up = torch.cat(all_distances).cpu().unbind(-1)
+    query_places = query_places.flatten(1)
+    distances = torch.empty(*query_places.shape, 2, device=method.device)
+    nearest = torch.empty_like(distances, dtype=torch.int64)
+    for start in range(0, len(query_places), batch_size):
+        batch = slice(start, start + batch_size)
+        prototypes = method.prototypes_of(_gather(support_points, support_places[batch]))
+        distances[batch], nearest[batch] = prototype_topk(_gather(query_points, query_places[batch]), prototypes, 2)
+    predicted = nearest[..., 0].cpu().contiguous()
+    best, runner_up = distances.cpu().unbind(-1)
     check_scores(best, *predicted.shape)
     if type(method) is Prototypes:
         _settle_near_ties(predicted, runner_up - best <= _NEAR_TIE * runner_up, support, queries)
@@ -183,23 +183,23 @@ def _predict_by_model(model: Model, support: Picks, queries: Picks) -> Tensor:
     method = model.method.copy()
     episodes, ways, shots = support.numbers.shape
     every_way = torch.ones(ways, dtype=torch.bool)
-    predicted = []
+    predicted = torch.empty_like(queries.numbers).flatten(1)
     for episode in range(episodes):
         prepared = method.prepared(support.episode(episode)).rows()
         method.update(EpisodeMemory.of(prepared.unflatten(0, (ways, shots)), model.memory), every_way)
         rows = queries.episode(episode).rows()
         scores = method(rows.to(method.device))
         check_scores(scores, len(rows), ways)
-        predicted.append(scores.argmax(1))
-    return torch.stack(predicted).cpu()
+        predicted[episode] = scores.argmax(1)
+    return predicted
 
 
 def _predict_by_learner(learner: Learner, support: Picks, queries: Picks) -> Tensor:
-    predicted = []
+    predicted = torch.empty_like(queries.numbers).flatten(1)
     for episode in range(len(support.numbers)):
         predictor = learner.fit(support.episode(episode))
-        predicted.append(predictor.predict(queries.episode(episode).rows()))
-    return torch.stack(predicted)
+        predicted[episode] = predictor.predict(queries.episode(episode).rows())
+    return predicted
 
 
 @torch.no_grad()
