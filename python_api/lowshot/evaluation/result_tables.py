@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from lowshot.evaluation.intervals import Interval
-from lowshot.io.predictions import _text_cell
+from lowshot.io.predictions import as_spreadsheet_text
 
 if TYPE_CHECKING:
     from lowshot.evaluation.results import Results
@@ -167,5 +167,5 @@ def comma_separated(results: "Results") -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(records[0]))
     writer.writeheader()
-    writer.writerows(record | {"method": _text_cell(record["method"])} for record in records)
+    writer.writerows(record | {"method": as_spreadsheet_text(record["method"])} for record in records)
     return text.getvalue()
