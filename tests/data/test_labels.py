@@ -83,6 +83,7 @@ def test_labels_that_differ_in_letter_case_are_named_and_kept_apart():
         assert match_labels(["Cat"], np.array(["cat"])).tolist() == ["Cat"]
 
 
+@pytest.mark.filterwarnings("ignore:The labels")
 def test_any_known_label_is_matched_to_a_known_class():
     rng = np.random.default_rng(0)
     for _ in range(200):

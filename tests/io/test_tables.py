@@ -302,3 +302,15 @@ def test_a_plain_file_is_read_by_pyarrow_alone(tmp_path, monkeypatch):
     data = open_data(tmp_path / "t.csv", need_labels=True)
     np.testing.assert_array_equal(data.features, X[:, :2])
     assert data.labels.tolist() == FLOWERS.species.tolist()
+
+
+def test_pixels_with_no_header_do_not_rival_a_column_of_names(read_text):
+    pixels = np.random.default_rng(0).integers(3, size=(12, 16))
+    assert read_text(pd.DataFrame(pixels).assign(a=NAMES).to_csv(header=False, index=False)).label_column == "16"
+    with pytest.raises(InputError, match="could both be the labels"):
+        read_text(pd.DataFrame(pixels[:, :3]).assign(a=NAMES).to_csv(header=False, index=False))
+
+
+def test_options_for_columns_are_not_passed_over_in_silence():
+    data = open_data(X, NAMES, need_labels=True, table=TableOptions(ignore_columns=[0]))
+    assert data.problems == ["Not a table, so the options for columns were not used"]

@@ -13,7 +13,6 @@ from lowshot.data.arrays import to_numpy
 from lowshot.errors import InputError
 
 MAX_CLASSES = 100_000
-MOST_CLASSES = MAX_CLASSES
 # numpy gives every label the room of the longest one.
 MAX_LABEL_LENGTH = 500
 
@@ -143,13 +142,13 @@ def typed_labels(cells: Sequence[str] | np.ndarray) -> np.ndarray:
     return np.array([int(plain_spelling(name)) for name in names], np.float64 if all_floats else np.int64)[places]
 
 
-def _warn_of_letter_case(names: Iterable[Any]) -> None:
+def _warn_of_lookalikes(names: Iterable[Any]) -> None:
     """Such classes may be a slip or, as with letters of an alphabet, be meant. So they are named and kept apart."""
     first_names: dict[str, str] = {}
     for name in sorted(name for name in set(names) if isinstance(name, str)):
-        first = first_names.setdefault(name.casefold(), name)
+        first = first_names.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
         if first != name:
-            message = f"The labels {first!r} and {name!r} differ only in letter case, and are taken as two classes"
+            message = f"The labels {first!r} and {name!r} differ only in letter case or form, but are two classes"
             # From this line whoever calls, so that Python shows it once.
             warnings.warn(message, stacklevel=1)
             return
@@ -167,7 +166,7 @@ def _match_text(given: np.ndarray, known: np.ndarray) -> np.ndarray:
         name if name in known_names else by_spelling.get(plain_spelling(name), name)
         for name in map(str, distinct.tolist())
     ]
-    _warn_of_letter_case([*known_names, *names])
+    _warn_of_lookalikes([*known_names, *names])
     return np.array(names, dtype=str)[places]
 
 
@@ -220,7 +219,7 @@ def match_labels(given: Any, known: np.ndarray, from_text: bool = False) -> np.n
 
 
 def encode_labels(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Number the classes. Warns of labels that differ only in letter case.
+    """Number the classes. Warns of labels that look alike, such as `Cat`, `cat` and `cat.`.
 
     Args:
         labels: an array [rows] from `as_labels`.
@@ -231,5 +230,5 @@ def encode_labels(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     names = np.unique(labels)
     if len(names) > MAX_CLASSES:
         raise InputError(f"labels name {len(names):,} classes; the limit is {MAX_CLASSES:,}")
-    _warn_of_letter_case(names.tolist())
+    _warn_of_lookalikes(names.tolist())
     return names, np.searchsorted(names, labels)

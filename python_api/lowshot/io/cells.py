@@ -1,6 +1,7 @@
 """Tells what a cell of a text table holds."""
 
 import re
+from collections.abc import Sequence
 
 from lowshot.io.image_names import is_image_name
 
@@ -34,3 +35,8 @@ def is_missing(cell: str) -> bool:
 def is_word(cell: str) -> bool:
     """Whether a cell is text that could name a column."""
     return not (is_missing(cell) or is_number(cell) or is_boolean(cell) or is_image_name(cell))
+
+
+def counts_from(cells: Sequence[str], start: int) -> bool:
+    """Whether there are cells, and they read `start`, `start + 1` and so on."""
+    return bool(cells) and list(cells) == [str(start + place) for place in range(len(cells))]

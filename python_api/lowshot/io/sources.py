@@ -60,16 +60,28 @@ def _choose_reader(path: Path) -> Reader:
     raise InputError(f"is not an image, and its name ends in none of {', '.join(_READERS)}")
 
 
+def _with_note_of_unused_options(data: ImageSet | Dataset, request: Request) -> ImageSet | Dataset:
+    """For a source that is no table. A model's own options, which come with its feature columns, need no note."""
+    options = request.table
+    is_stated = options.label_column is not None or options.ignore_columns is not None
+    if not (is_stated and request.need_labels and options.feature_columns is None):
+        return data
+    return replace(data, notes=[*data.notes, "Not a table, so the options for columns were not used"])
+
+
 def _read(source: Any, request: Request) -> ImageSet | Dataset:
     if isinstance(source, (Dataset, ImageSet)):
         return source
     if is_data_frame(source):
         return read_data_frame(source, request)
     if not is_path(source):
-        return read_in_memory(source, request)
+        return _with_note_of_unused_options(read_in_memory(source, request), request)
     path = Path(source)
     path.stat()  # A missing file gets the system's message.
-    data = _choose_reader(path)(path, request)
+    reader = _choose_reader(path)
+    data = reader(path, request)
+    if reader not in (read_csv, read_parquet, read_folder):
+        data = _with_note_of_unused_options(data, request)
     return replace(data, files=[*data.files, path])
 
 

@@ -1,19 +1,19 @@
-"""Decides what each column of a table is for: from the options, then from its name, and otherwise by refusing."""
+"""The columns of any kind of table, and what the options and their names say that they are for."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Integral
-from typing import Any
-
-import numpy as np
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from lowshot.errors import InputError
 from lowshot.io.dataset import TableOptions
 from lowshot.io.image_names import is_image_name
 from lowshot.io.image_sets import listing
+from lowshot.io.readers.request import Request
 from lowshot.io.text_files import LABEL_NAMES, plain_name
 
 SAMPLE_ROWS = 60
@@ -28,10 +28,8 @@ _IDENTIFIER = re.compile(
 _CAMEL_CASE_ID = re.compile(r".*[a-z](Id|ID)")
 _NUMBERED = re.compile(r"(.*?)\d+")
 _MIN_SERIES = 3
-# A column of whole numbers could be labels if it has this few values, or if they count from 0 or 1.
-_MAX_UNCOUNTED_CLASSES = 20
-# In fewer rows, a real feature may well count up by chance, and real labels may all differ.
-MIN_TELLING_ROWS = 10
+# This many columns of one kind are an embedding or pixels, and not separate facts about a row.
+MIN_EMBEDDING_COLUMNS = 16
 
 
 class Kind(Enum):
@@ -44,9 +42,6 @@ class Kind(Enum):
     TEXT = "text"
     EMPTY = "nothing"
     OTHER = "neither numbers nor text"
-
-
-SCALAR_KINDS = (Kind.INTEGER, Kind.REAL, Kind.BOOLEAN)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +91,36 @@ class Column:
     def has_repeats(self) -> bool:
         """Whether any of its first cells are equal."""
         return len(set(self.sample)) < len(self.sample)
+
+
+class Rows(NamedTuple):
+    """What was read of a table."""
+
+    features: Any  # [rows, dimensions]
+    cells: list[list[Any]]  # Each of the other columns that was asked for. A missing cell is "".
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table whose columns are known, and whose rows are yet to be read.
+
+    Attributes:
+        columns: all of them.
+        read: takes the feature columns, the other columns wanted, and whether rows with no value may be passed over.
+        path: its file, or None if it is in memory.
+        is_text: whether its cells are all text, as in a CSV.
+    """
+
+    columns: Sequence[Column]
+    read: Callable[[Sequence[Column], Sequence[Column], bool], Rows]
+    path: Path | None = None
+    is_text: bool = False
+
+    def titles_except(self, used: Sequence[Column | None]) -> list[str]:
+        """The names, or else the numbers, of all the other columns."""
+        used_columns = set(used)
+        return [column.title for column in self.columns if column not in used_columns]
 
 
 def is_identifier_name(name: str) -> bool:
@@ -173,29 +198,18 @@ def could_both_be_labels(first: Column, second: Column) -> InputError:
     return InputError(f"columns {first} and {second} could both be the labels; name one with {LABEL_OPTION}")
 
 
-def could_be_labels(values: np.ndarray) -> bool:
-    """Whether a column of numbers [rows] looks like numbered classes."""
-    if (values != np.floor(values)).any():
-        return False
-    classes = np.unique(values)
-    is_counted = classes[0] in (0, 1) and classes[-1] <= len(classes)
-    return 1 < len(classes) < len(values) and (is_counted or len(classes) <= _MAX_UNCOUNTED_CLASSES)
+def find_named_label(stated: Column | None, free: Sequence[Column], request: Request) -> Column | None:
+    """The column that the options name, or else the one called `label` or the like."""
+    return _only([stated] if stated else named_as_labels(free), request)
 
 
-def could_number_rows(column: Column, values: np.ndarray, is_only_integer: bool) -> bool:
-    """Whether a column of whole numbers looks like row numbers or ids.
+def find_spare_label(spare: Sequence[Column], request: Request) -> Column | None:
+    """Where no column is named as the labels: the only one of those left over that could hold them."""
+    kinds = (Kind.TEXT, Kind.INTEGER, Kind.BOOLEAN)
+    return _only([column for column in spare if column.kind in kinds or column.plain_name == "y"], request)
 
-    Args:
-        column: the column.
-        values: its values, [rows].
-        is_only_integer: whether there are other features, and none of them is whole numbers.
-    """
-    if len(values) < 2 or len(np.unique(values)) < len(values):
-        return False
-    steps = np.diff(values)
-    if len(values) < MIN_TELLING_ROWS:
-        starts_count = values[0] in (0, 1) and (len(values) > 2 or is_only_integer)
-        return column.place == 0 and column.name is None and starts_count and bool((steps == 1).all())
-    if np.ptp(values) == len(values) - 1:
-        return True
-    return column.place == 0 and (bool((steps > 0).all()) or (column.name is None and is_only_integer))
+
+def _only(candidates: Sequence[Column], request: Request) -> Column | None:
+    if len(candidates) > 1 and request.needs_own_labels:
+        raise could_both_be_labels(*candidates[:2])
+    return candidates[0] if len(candidates) == 1 else None

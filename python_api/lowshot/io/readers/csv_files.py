@@ -15,10 +15,10 @@ from lowshot.errors import InputError
 from lowshot.io.cells import BOOLEANS
 from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.io.image_sets import ImageSet, listing
-from lowshot.io.readers.columns import Column, Kind
+from lowshot.io.readers.columns import Column, Kind, Rows, Table
 from lowshot.io.readers.csv_layout import Layout, Record, find_layout, split_records
 from lowshot.io.readers.request import Request
-from lowshot.io.readers.tables import Rows, Table, read_table
+from lowshot.io.readers.tables import read_table
 from lowshot.io.text_files import open_text
 
 # A smaller file is read sooner than pyarrow is imported.

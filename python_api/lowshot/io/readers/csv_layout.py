@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowshot.errors import InputError
-from lowshot.io.cells import is_boolean, is_integer, is_missing, is_number, is_word
+from lowshot.io.cells import counts_from, is_boolean, is_integer, is_missing, is_number, is_word
 from lowshot.io.dataset import TableOptions
 from lowshot.io.image_names import is_image_name
 from lowshot.io.readers.columns import SAMPLE_ROWS, Column, Kind, is_identifier_name
@@ -114,10 +114,6 @@ def _transposed(rows: Sequence[list[str]], width: int) -> list[list[str]]:
     return [[row[place] if place < len(row) else "" for row in rows] for place in range(width)]
 
 
-def _counts(cells: Sequence[str], start: int) -> bool:
-    return bool(cells) and list(cells) == [str(start + place) for place in range(len(cells))]
-
-
 def _values(cells: Sequence[str]) -> np.ndarray:
     """The cells that are plain numbers."""
     values = []
@@ -136,7 +132,7 @@ def _could_be_names(first: list[str], rows: Sequence[list[str]], has_fractions: 
     """Whether the numbers of a first row stand out from the rows below, as pandas' 0,1,2 or wavelengths do."""
     numbers = [cell for cell in first if is_number(cell)]
     values = _values(numbers)
-    if _counts(numbers, 0):
+    if counts_from(numbers, 0):
         return True
     if not rows or not len(values):
         return False
@@ -185,10 +181,10 @@ def _is_header(first: list[str], rows: Sequence[list[str]], options: TableOption
         return None if set(kinds) <= {Kind.TEXT, Kind.EMPTY} else False
 
     has_fractions = Kind.REAL in kinds
-    is_counted = _counts(numbers, 0) or _counts(numbers, 1)
+    is_counted = counts_from(numbers, 0) or counts_from(numbers, 1)
     if is_counted and len(numbers) >= (_MIN_COUNT_ABOVE_FRACTIONS if has_fractions else _MIN_COUNT_ABOVE_INTEGERS):
         return True
-    has_index = first[0] == "" and _counts(numbers, 0)
+    has_index = first[0] == "" and counts_from(numbers, 0)
     if has_index or (stands_out and len(numbers) > 2 and _is_evenly_spaced(numbers)):
         return True
     return None if stands_out or _could_be_names(first, rows, has_fractions) else False
@@ -214,8 +210,8 @@ def _with_row_names(header: list[str], rows: Sequence[list[str]]) -> list[str]:
     if not rows or not all(len(row) == len(header) + 1 and row[-1] for row in rows):
         return header
     names = [row[0] for row in rows]
-    are_row_names = _counts(names, 1) or (_kind(names) is Kind.TEXT and len(set(names)) == len(names))
-    has_index = _counts(names, 0) or (are_row_names and not any(map(is_number, header)))
+    are_row_names = counts_from(names, 1) or (_kind(names) is Kind.TEXT and len(set(names)) == len(names))
+    has_index = counts_from(names, 0) or (are_row_names and not any(map(is_number, header)))
     return ["", *header] if has_index else header
 
 

@@ -14,10 +14,10 @@ from lowshot.data.arrays import check_size, to_numpy
 from lowshot.io.cells import is_number
 from lowshot.io.dataset import Dataset
 from lowshot.io.image_sets import ImageSet
-from lowshot.io.readers.columns import SAMPLE_ROWS, Column, Kind
+from lowshot.io.readers.columns import SAMPLE_ROWS, Column, Kind, Rows, Table
 from lowshot.io.readers.in_memory import stack_vectors
 from lowshot.io.readers.request import Request
-from lowshot.io.readers.tables import Rows, Table, read_table
+from lowshot.io.readers.tables import read_table
 from lowshot.io.text_files import LABEL_NAMES
 
 _KINDS = {"i": Kind.INTEGER, "u": Kind.INTEGER, "f": Kind.REAL, "b": Kind.BOOLEAN}

@@ -16,8 +16,8 @@ from lowshot.io.image_names import is_image_name
 from lowshot.io.image_sets import ImageSet, listing
 from lowshot.io.predictions import FIRST_COLUMNS
 from lowshot.io.readers.csv_files import open_csv
+from lowshot.io.readers.image_tables import find_image_column, read_image_table
 from lowshot.io.readers.request import Request
-from lowshot.io.readers.tables import find_image_column, read_image_list
 
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 # Folders that divide or wrap a data set, and are not classes.
@@ -88,7 +88,7 @@ def _read_list(path: Path, request: Request) -> ImageSet | None:
         return None
     try:
         with about(path.name):
-            images = read_image_list(table, files, request)
+            images = read_image_table(table, files, request)
     except InputError:
         if request.needs_own_labels:
             raise

@@ -12,10 +12,10 @@ from lowshot.data.arrays import check_size
 from lowshot.errors import InputError
 from lowshot.io.dataset import Dataset
 from lowshot.io.image_sets import ImageSet
-from lowshot.io.readers.columns import SAMPLE_ROWS, Column, Kind
+from lowshot.io.readers.columns import SAMPLE_ROWS, Column, Kind, Rows, Table
 from lowshot.io.readers.named_arrays import explaining_damage
 from lowshot.io.readers.request import Request
-from lowshot.io.readers.tables import Rows, Table, read_table
+from lowshot.io.readers.tables import read_table
 
 _BATCH_ROWS = 8192
 _GZIP_MAGIC = b"\x1f\x8b"
