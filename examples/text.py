@@ -33,16 +33,19 @@ NOVEL = [
     "sklearn.preprocessing",
     "sklearn.cluster",
 ]
+MAX_CHARACTERS = 600
+DIMENSIONS = 128
 
 
 def main(episodes: str = "500") -> None:
-    texts, labels = [], []
+    texts = []
+    labels = []
     for package in BASE + NOVEL:
         members = inspect.getmembers(import_module(package), callable)
         docs = {inspect.getdoc(member) or "" for name, member in members if not name.startswith("_")}
-        texts += sorted(doc[:600] for doc in docs)
+        texts += sorted(doc[:MAX_CHARACTERS] for doc in docs)
         labels += [package] * len(docs)
-    embedding = make_pipeline(TfidfVectorizer(stop_words="english"), TruncatedSVD(128, random_state=0))
+    embedding = make_pipeline(TfidfVectorizer(stop_words="english"), TruncatedSVD(DIMENSIONS, random_state=0))
     embedding.fit(np.array(texts)[np.isin(labels, BASE)])
 
     methods = ["prototypes", f"cpaan:episodes={episodes}"]

@@ -7,12 +7,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowshot import InputError, LowShotClassifier
 from lowshot.data.classes import ClassRows
-from lowshot.methods.cpaan import meta_training as trainer_module
+from lowshot.methods import Run
+from lowshot.methods.cpaan import augmenter
 from lowshot.methods.cpaan.hyperparameters import RECIPES, VARIANTS
 from lowshot.methods.cpaan.meta_training import Trainer
 from lowshot.methods.cpaan.neighbour_sampling import neighbour_weights
 from lowshot.methods.cpaan.objective import LOSS_NAMES
-from lowshot.methods.registry import build_method
+from lowshot.methods.registry import build_method, choose_method
+from lowshot.methods.spaces import WhitenedSpace
 
 
 def make_trainer(x, y, recipe="default", **changes):
@@ -23,28 +25,56 @@ def make_trainer(x, y, recipe="default", **changes):
 
 
 def cpaan(data, **options):
-    return LowShotClassifier("cpaan", **{"episodes": 12, **options}).fit(data.x, data.y)
+    return LowShotClassifier("cpaan:hidden=32", **{"episodes": 12, **options}).fit(data.x, data.y)
 
 
-def test_a_resumed_run_equals_an_unbroken_one(data, tmp_path, monkeypatch, capsys):
-    unbroken, prepare = cpaan(data), Trainer.prepare
+@pytest.fixture
+def interrupted(data, tmp_path, monkeypatch):
+    """The checkpoint of a run that was stopped after 7 episodes of 12."""
+    prepare = Trainer.prepare
 
-    def interrupted(trainer, episode):
+    def prepare_or_stop(trainer, episode):
         if episode == 7:
             raise KeyboardInterrupt
         prepare(trainer, episode)
 
     with monkeypatch.context() as patch:
-        patch.setattr(trainer_module, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-        patch.setattr(Trainer, "prepare", interrupted)
+        patch.setattr(augmenter, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+        patch.setattr(Trainer, "prepare", prepare_or_stop)
         with pytest.raises(KeyboardInterrupt):
             cpaan(data, checkpoint=tmp_path / "run")
-    resumed = cpaan(data, checkpoint=tmp_path / "run", verbose=True)
+    return tmp_path / "run"
+
+
+def test_a_resumed_run_equals_an_unbroken_one(data, interrupted, capsys):
+    unbroken = cpaan(data).generate(9, 20)
+    resumed = cpaan(data, checkpoint=interrupted, verbose=True).generate(9, 20)
     shown = capsys.readouterr().err
     assert "at episode 7" in shown
     assert "12/12, 0 s left" in shown
-    np.testing.assert_array_equal(resumed.generate(9, 20), unbroken.generate(9, 20))
-    assert not np.array_equal(cpaan(data, random_state=1).generate(9, 20), unbroken.generate(9, 20))
+    np.testing.assert_array_equal(resumed, unbroken)
+    assert not np.array_equal(cpaan(data, episodes=7).generate(9, 20), unbroken)
+    assert not np.array_equal(cpaan(data, random_state=1).generate(9, 20), unbroken)
+
+
+def test_a_resumed_run_keeps_its_recipe_when_the_defaults_change(data, interrupted, monkeypatch, tmp_path, capsys):
+    unbroken = cpaan(data).generate(9, 20)
+    monkeypatch.setitem(RECIPES, "default", replace(RECIPES["paper"], head="linear"))
+    cpaan(data, checkpoint=interrupted, verbose=True).save(tmp_path / "model")
+    assert "with covariance_loss=pooled as it began" in capsys.readouterr().err
+    np.testing.assert_array_equal(LowShotClassifier.load(tmp_path / "model").generate(9, 20), unbroken)
+
+
+def test_a_resumed_run_keeps_its_axes_where_they_would_come_out_flipped(data, interrupted, monkeypatch):
+    unbroken = cpaan(data).generate(9, 20)
+    fit = WhitenedSpace.fit
+
+    def flipped_fit(space, rows):
+        fit(space, rows)
+        space.basis = -space.basis
+
+    monkeypatch.setattr(WhitenedSpace, "fit", flipped_fit)
+    np.testing.assert_array_equal(cpaan(data, checkpoint=interrupted).generate(9, 20), unbroken)
 
 
 def test_a_checkpoint_of_another_run_is_refused_and_kept(data, tmp_path):
@@ -72,14 +102,37 @@ def test_every_network_learns(classes, recipe):
     ] == []
 
 
-def test_the_covariance_loss_makes_a_plain_generator_keep_covariance(classes):
-    def final_distance(weight):
-        changes = {"hidden": 32, "learning_rate": 3e-3, "cycle_weight": 0.0, "covariance_weight": weight}
-        trainer = make_trainer(*classes([60] * 9), "paper", **changes)
-        terms = [trainer.prepare(episode) or trainer.step() for episode in range(400)]
-        return torch.stack(terms)[-20:, LOSS_NAMES.index("covariance")].mean()
+def translations(x, y, spec):
+    """Trains on classes 0 to 8. Returns their points translated into class 9, and less their own prototypes."""
+    rows = ClassRows.group(x, y, 10)
+    base = rows.classes(torch.arange(10) < 9)
+    method = choose_method(f"{spec}:hidden=32:learning_rate=0.005:neighbours=2:halvings=2").build(x.shape[1])
+    with torch.no_grad():
+        method.fit(base, Run())
+        prototypes = method.points(rows.means)
+        points = method.points(base.rows())
+        return method.generator(points, prototypes[base.labels], prototypes[9]), points - prototypes[base.labels]
 
-    assert final_distance(0.5) < 0.6 * final_distance(1e-9)
+
+def covariance_error(generated, real):
+    return ((generated.T.cov() - real.T.cov()).norm() / real.T.cov().norm()).item()
+
+
+def test_the_covariance_loss_teaches_a_plain_generator_the_real_covariance(classes):
+    x, y = classes([60] * 10, dimensions=6)
+    spec = "c-gan:recipe=paper"
+    untrained = covariance_error(*translations(x, y, f"{spec}:episodes=0"))
+    without = covariance_error(*translations(x, y, f"{spec}:episodes=150"))
+    for loss in ("pooled", "per-pair"):
+        trained = translations(x, y, f"{spec}:episodes=150:covariance_weight=5:covariance_loss={loss}")
+        assert covariance_error(*trained) < 0.4 * min(untrained, without)
+
+
+def test_training_lowers_the_cycle_loss(classes):
+    trainer = make_trainer(*classes([30] * 9), "paper", hidden=32, episodes=60, learning_rate=0.01)
+    trainer.train()
+    cycle = trainer.history[:, LOSS_NAMES.index("cycle")]
+    assert cycle[-10:].mean() < 0.5 * cycle[0]
 
 
 class Operations(TorchDispatchMode):
@@ -92,10 +145,11 @@ class Operations(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_step_has_static_shapes_and_reads_no_value(classes, recipe):
+@pytest.mark.parametrize(("recipe", "dimensions"), [("default", 16), ("paper", 16), ("paper", 128)])
+def test_a_step_has_static_shapes_and_reads_no_value(classes, recipe, dimensions):
     """What a CUDA graph needs of it."""
-    trainer, steps = make_trainer(*classes([15, 30, 12] * 3), recipe, hidden=32), []
+    trainer = make_trainer(*classes([15, 30, 12] * 3, dimensions), recipe, hidden=32)
+    steps = []
     for episode in range(3):
         trainer.prepare(episode)
         with Operations() as recorded:
@@ -132,9 +186,9 @@ def test_neighbour_weights_favour_near_classes_at_any_scale():
     torch.testing.assert_close(neighbour_weights(novel, base * 1000, RECIPES["default"])[0], weights)
 
 
-def test_generated_rows_have_the_base_classes_spread(classes):
+def test_the_default_generator_starts_with_the_base_classes_spread(classes):
     x, y = classes([300] * 6 + [1])
-    generated = LowShotClassifier("cpaan", episodes=30).fit(x, y).generate(6, 300)
+    generated = LowShotClassifier("cpaan", episodes=0).fit(x, y).generate(6, 300)
     real = np.cov(x[y == 0].T)
     assert np.linalg.norm(np.cov(generated.T) - real) < 0.35 * np.linalg.norm(real)
 

@@ -7,7 +7,6 @@ import torch
 
 from lowshot import InputError, LowShotClassifier
 from lowshot.io.tensor_file import TensorFormat
-from lowshot.methods.cpaan.meta_training import CHECKPOINT
 from lowshot.model.model_file import MODEL_FILE
 
 
@@ -36,7 +35,7 @@ def test_other_kinds_versions_and_missing_parts_are_named(saved):
     description, tensors = MODEL_FILE.read(saved)
     for file_format, parts, message in (
         (TensorFormat("model", 99), tensors, "format 99.*upgrade"),
-        (CHECKPOINT, tensors, "is a lowshot checkpoint, not a model"),
+        (TensorFormat("checkpoint", 1), tensors, "is a lowshot checkpoint, not a model"),
         (MODEL_FILE, tensors | {"method.prototypes": torch.ones(3, 2)}, "do not fit together"),
     ):
         file_format.write(saved, description, parts)

@@ -15,8 +15,20 @@ from torch import Tensor
 from lowshot.errors import InputError
 from lowshot.io.atomic import PathLike, atomic_write
 
+# The whole header goes under one key, because safetensors writes several in an order that changes from run to run.
+_HEADER_KEY = "lowshot"
+
 
 def checksum(description: str, tensors: dict[str, Tensor]) -> str:
+    """A CRC-32, to notice damage or change.
+
+    Args:
+        description: any text.
+        tensors: their values count, in the order of their names.
+
+    Returns:
+        Eight hexadecimal digits.
+    """
     value = zlib.crc32(description.encode())
     for name in sorted(tensors):
         value = zlib.crc32(tensors[name].detach().cpu().contiguous().numpy().data, value)
@@ -24,6 +36,7 @@ def checksum(description: str, tensors: dict[str, Tensor]) -> str:
 
 
 def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns those of `tensors` whose names start with `prefix`, named without it."""
     return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
 
@@ -34,7 +47,7 @@ def check_same_run(path: PathLike, description: dict[str, Any], identity: str) -
 
 @contextmanager
 def assembling(path: PathLike) -> Iterator[None]:
-    """Around building objects from what a file holds."""
+    """Goes around building objects from the file at `path`, and reports a failure as damage to that file."""
     try:
         yield
     except InputError:
@@ -45,35 +58,69 @@ def assembling(path: PathLike) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class TensorFormat:
+    """One kind of file.
+
+    Args:
+        kind: what the file holds, such as "model". A file of another kind is refused.
+        version: the format that is written. It and all earlier ones are read.
+    """
+
     kind: str
     version: int
 
     def write(self, path: PathLike, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        """Writes a file. An existing one is replaced only once the new one is complete.
+
+        Args:
+            path: the file.
+            description: anything that JSON can hold.
+            tensors: by name, on any device.
+        """
+        try:
+            text = json.dumps(description)
+        except TypeError as error:  # A user's own method can have any object as a setting.
+            raise InputError(f"{path}: a {self.kind} file holds only numbers, text and lists ({error})") from error
+        # safetensors refuses tensors that share memory.
         tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-        text = json.dumps(description)
         header = {"kind": self.kind, "version": self.version, "crc32": checksum(text, tensors), "description": text}
-        # One key, because safetensors writes several in an order that changes from run to run.
         with atomic_write(path) as stream:
-            stream.write(safetensors.torch.save(tensors, {"lowshot": json.dumps(header)}))
+            stream.write(safetensors.torch.save(tensors, {_HEADER_KEY: json.dumps(header)}))
 
     def read(self, path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Reads a file.
+
+        Args:
+            path: the file.
+
+        Returns:
+            Its description, and its tensors on the CPU.
+
+        Raises:
+            InputError: if it is missing, damaged, of another kind, or of a later version.
+        """
+        if Path(path).is_dir():
+            raise InputError(f"{path}: is a folder")
         if not Path(path).is_file():
-            raise InputError(f"{path}: " + ("is a folder" if Path(path).is_dir() else "no such file"))
+            raise InputError(f"{path}: no such file")
         try:
             with safetensors.safe_open(path, "pt") as file:
-                header = json.loads((file.metadata() or {})["lowshot"])
-                kind, version = header["kind"], int(header["version"])
+                header = json.loads((file.metadata() or {})[_HEADER_KEY])
+                self._check_header(path, header)
                 # Copies, so that the file can be changed or replaced while they are in use.
                 tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
-            intact = version > self.version or checksum(header["description"], tensors) == header["crc32"]
+            if checksum(header["description"], tensors) != header["crc32"]:
+                raise InputError(f"{path}: is damaged (its checksum does not match)")
+            return json.loads(header["description"]), tensors
+        except InputError:
+            raise
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{path}: not a lowshot {self.kind} file, or cut short") from error
-        if kind != self.kind:
-            raise InputError(f"{path}: is a lowshot {kind}, not a {self.kind}")
-        if version > self.version:
+
+    def _check_header(self, path: PathLike, header: dict[str, Any]) -> None:
+        if header["kind"] != self.kind:
+            raise InputError(f"{path}: is a lowshot {header['kind']}, not a {self.kind}")
+        if int(header["version"]) > self.version:
             raise InputError(
-                f"{path}: has {kind} format {version}, and this lowshot reads up to {self.version}; upgrade lowshot"
+                f"{path}: has {self.kind} format {header['version']}, and this lowshot reads up to {self.version}; "
+                "upgrade lowshot"
             )
-        if not intact:
-            raise InputError(f"{path}: is damaged (its checksum does not match)")
-        return json.loads(header["description"]), tensors

@@ -6,18 +6,41 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lowshot.data.classes import ClassMemory
+from lowshot.data.classes import ClassMemory, ClassRows
+from lowshot.errors import InputError
 from lowshot.methods.interface import Method, signed_power
-from lowshot.methods.linear_head import MOST_LINEAR_CLASSES, LinearHead
+from lowshot.methods.linear_head import MAX_LINEAR_CLASSES, LinearHead
 from lowshot.methods.spaces import PlainSpace
 
 Head = Literal["prototype", "linear"]
 
-_MOST_GENERATED = 2000
+_MAX_GENERATED = 2000
 
 
 class Augmenting(Method):
-    """A subclass writes `generate`. The head is "prototype" or "linear"."""
+    """A method that generates rows for the small classes. A subclass writes `generate`, and `fit` if it learns.
+
+    Once a model has no base classes left, its classes are no longer filled up.
+
+    Args:
+        dimensions: the number of features.
+        head: what classifies the real and generated rows: the nearest "prototype", or a "linear" classifier.
+        space: as for `Method`.
+        cosine: as for `Method`.
+
+    Example:
+        >>> class Jitter(Augmenting):
+        ...     def generate(self, memory, which, count):
+        ...         for seeds in self.seed_rows(memory, which, count):
+        ...             noise = torch.randn(seeds.shape, generator=torch.Generator().manual_seed(0))
+        ...             yield seeds + noise.to(self.device)
+        >>> import numpy as np
+        >>> from lowshot import LowShotClassifier
+        >>> labels = np.repeat(["cat", "dog", "yak"], [20, 20, 1])
+        >>> features = np.random.default_rng(0).normal(size=(41, 8))
+        >>> LowShotClassifier(Jitter).fit(features, labels).generate("yak", 5).shape
+        (5, 8)
+    """
 
     min_base_classes = 2
     keeps_rows = True
@@ -26,51 +49,97 @@ class Augmenting(Method):
         self, dimensions: int, head: Head = "prototype", space: PlainSpace | None = None, cosine: bool = False
     ) -> None:
         super().__init__(dimensions, space, cosine)
+        self.set_head(head)
+
+    def set_head(self, head: Head) -> None:
+        """Chooses the final classifier, `head`, before the first `update`."""
         self.linear = LinearHead() if head == "linear" else None
-        if self.linear:
-            self.max_classes = MOST_LINEAR_CLASSES
+        self.max_classes = MAX_LINEAR_CLASSES if self.linear else type(self).max_classes
 
     def generate(self, memory: ClassMemory, which: Tensor, count: int) -> Iterator[Tensor]:
-        """Points [count, D] in the method's space for each class under the mask.
+        """Makes rows. A class must get the same ones whenever, and with whatever others, it is added.
 
-        A class gets the same points whenever, and with whatever others, it is added.
+        Args:
+            memory: as for `update`.
+            which: [classes], true for the classes wanted.
+            count: how many rows each gets.
+
+        Yields:
+            Points [count, D] for each class wanted, in order.
         """
         raise NotImplementedError
 
-    def features(self, points: Tensor) -> Tensor:
-        return signed_power(self.space.inverse(points), 1 / self.power)
-
     def seed_rows(self, memory: ClassMemory, which: Tensor, count: int) -> Iterator[Tensor]:
-        """For each class under the mask, its own rows as points, repeated to make `count`."""
+        """Repeats classes' own rows, for `generate` to start from.
+
+        Args:
+            memory: as for `generate`.
+            which: as for `generate`.
+            count: as for `generate`.
+
+        Yields:
+            Points [count, D] for each class wanted, in order.
+        """
         examples = memory.examples.classes(which)
         for points in self.points(examples.rows()).split(examples.counts.tolist()):
             yield points[torch.arange(count) % len(points)]
 
+    def base_classes(self, memory: ClassMemory) -> tuple[ClassRows, Tensor]:
+        """Finds the base classes, for `generate` to borrow from.
+
+        Args:
+            memory: as for `generate`.
+
+        Returns:
+            Their kept rows, prepared, and the points of their means [base classes, D].
+        """
+        teacher = memory.teacher
+        if not teacher.is_base.any():
+            raise InputError("this method generates from base classes, and the model has none left")
+        return teacher.examples.classes(teacher.is_base), self.points(teacher.means[teacher.is_base])
+
+    def features(self, points: Tensor) -> Tensor:
+        """Turns generated `points` [rows, D] back into features [rows, D], undoing the space and the power."""
+        return signed_power(self.space.inverse(points), 1 / self.power)
+
     def filled_size(self, memory: ClassMemory) -> int:
-        """The mean base class size; for a linear head, of the rows that it gets."""
-        base = memory.teacher
-        sizes = (base.example_counts if self.linear else base.counts)[base.is_base]
-        return min(_MOST_GENERATED, round(sizes.double().mean().item()))
+        """Says how many rows to generate for a small class.
+
+        Args:
+            memory: as for `update`, with at least one base class in its `teacher`.
+
+        Returns:
+            The mean size of a base class, up to 2000. For a linear head, that is of the rows that it gets.
+        """
+        teacher = memory.teacher
+        sizes = teacher.example_counts if self.linear else teacher.counts
+        return min(_MAX_GENERATED, round(sizes[teacher.is_base].double().mean().item()))
 
     def class_centres(self, memory: ClassMemory, which: Tensor) -> Tensor:
-        """The mean of real and generated rows."""
-        centres, size = super().class_centres(memory, which), self.filled_size(memory)
-        small = which & ~memory.is_base & (memory.counts < size)
-        if small.any():
-            generated = torch.stack([points.mean(0) for points in self.generate(memory, small, size)])
-            real_share = (memory.counts[small] / size)[:, None].to(self.device)
-            centres[small[which]] = generated.lerp(self.points(memory.means[small]), real_share)
+        """A small class's centre is the mean of its real rows and of those that fill it up."""
+        centres = super().class_centres(memory, which)
+        size = self._target_size(memory)
+        is_small = which & ~memory.is_base & (memory.counts < size)
+        if is_small.any():
+            generated_means = torch.stack([points.mean(0) for points in self.generate(memory, is_small, size)])
+            real_share = (memory.counts[is_small] / size)[:, None].to(self.device)
+            centres[is_small[which]] = generated_means.lerp(self.points(memory.means[is_small]), real_share)
         return centres
 
     def update(self, memory: ClassMemory, changed: Tensor) -> None:
         if self.linear is None:
             super().update(memory, changed)
             return
-        size, real = self.filled_size(memory), memory.examples
-        small = ~memory.is_base & (real.counts < size)
-        points = torch.cat([self.points(real.rows()), *(self.generate(memory, small, size) if small.any() else ())])
-        labels = torch.cat([real.labels, small.nonzero()[:, 0].repeat_interleave(size)])
-        self.linear.fit(self.normalised(points), labels)
+        real = memory.examples
+        size = self._target_size(memory)
+        is_small = ~memory.is_base & (real.counts < size)
+        generated = self.generate(memory, is_small, size) if is_small.any() else ()
+        generated_labels = is_small.nonzero()[:, 0].repeat_interleave(size)
+        points = torch.cat([self.points(real.rows()), *generated])
+        self.linear.fit(self.normalised(points), torch.cat([real.labels, generated_labels]))
 
     def scores(self, points: Tensor) -> Tensor:
         return self.linear(self.normalised(points)) if self.linear else super().scores(points)
+
+    def _target_size(self, memory: ClassMemory) -> int:
+        return self.filled_size(memory) if memory.teacher.is_base.any() else 0

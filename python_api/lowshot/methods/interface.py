@@ -173,12 +173,20 @@ class Method(nn.Module):
             changed: [classes], true for those that are new or have other rows than at the last call.
                 If all are true, nothing of the last call holds, and there may be fewer classes than before.
         """
-        centres = self.normalised(self.class_centres(memory, changed))
+        self.replace_prototypes(changed, self.normalised(self.class_centres(memory, changed)))
+
+    def replace_prototypes(self, changed: Tensor, new: Tensor) -> None:
+        """Sets some rows of `prototypes`, for an `update` in which classes do not affect each other.
+
+        Args:
+            changed: [classes], as `update` got it.
+            new: [changed classes, D].
+        """
         if changed.all():
-            self.prototypes = centres
+            self.prototypes = new
             return
         prototypes = F.pad(self.prototypes, (0, 0, 0, len(changed) - len(self.prototypes)))
-        prototypes[changed] = centres
+        prototypes[changed] = new
         self.prototypes = prototypes
 
     def class_centres(self, memory: ClassMemory, which: Tensor) -> Tensor:

@@ -17,8 +17,10 @@ from lowshot.methods.baselines.distribution_calibration import DistributionCalib
 from lowshot.methods.baselines.hallucination import Hallucination
 from lowshot.methods.baselines.imagination import Imagination
 from lowshot.methods.baselines.logistic import Logistic
+from lowshot.methods.baselines.maml import MAML
 from lowshot.methods.baselines.matching import Matching
 from lowshot.methods.baselines.prototype_matching import PrototypeMatching
+from lowshot.methods.baselines.siamese import Siamese
 from lowshot.methods.cpaan.augmenter import CPAAN
 from lowshot.methods.cpaan.hyperparameters import RECIPES, VARIANTS, Recipe
 from lowshot.methods.interface import EpisodeCount, Method
@@ -32,6 +34,8 @@ _BUILT_IN: dict[str, type[Method]] = {
     "prototypes": Prototypes,
     "simpleshot": SimpleShot,
     "logistic": Logistic,
+    "siamese": Siamese,
+    "maml": MAML,
     "matching": Matching,
     "prototype-matching": PrototypeMatching,
     "attentive": Attentive,

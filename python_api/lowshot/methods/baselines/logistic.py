@@ -4,13 +4,21 @@ from torch import Tensor
 
 from lowshot.data.classes import ClassMemory
 from lowshot.methods.interface import Method
-from lowshot.methods.linear_head import MOST_LINEAR_CLASSES, LinearHead
+from lowshot.methods.linear_head import MAX_LINEAR_CLASSES, LinearHead
 from lowshot.runtime.settings import Positive
 
 
 class Logistic(Method):
-    keeps_rows = unit_length = True
-    max_classes = MOST_LINEAR_CLASSES
+    """Fitted again to the kept rows of every class, whenever the classes change.
+
+    Args:
+        dimensions: the number of features.
+        strength: scikit-learn's C. Higher values regularise less.
+    """
+
+    keeps_rows = True
+    unit_length = True
+    max_classes = MAX_LINEAR_CLASSES
 
     def __init__(self, dimensions: int, strength: Positive = 1.0) -> None:
         super().__init__(dimensions)

@@ -1,4 +1,4 @@
-"""What the baselines that learn have in common."""
+"""What the baselines that train have in common: few-shot tasks, a small network and the training loop."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -13,11 +13,20 @@ from lowshot.errors import InputError
 from lowshot.methods.interface import Method, Run
 from lowshot.runtime.progress import progress
 
-_WAYS, _MOST_SHOTS, _QUERIES, _ROWS_PER_CLASS = 20, 5, 5, 256
+_WAYS = 20
+_MAX_SHOTS = 5
+_QUERIES = 5
+_MAX_ROWS_PER_CLASS = 256
 
 
 class Correction(nn.Sequential):
-    """Three layers whose output starts at zero."""
+    """Three layers whose output starts at zero, to be added to a first guess.
+
+    Args:
+        inputs: the width of the input.
+        hidden: the width of the two hidden layers.
+        outputs: the width of the output.
+    """
 
     def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
         last = nn.Linear(hidden, outputs)
@@ -27,36 +36,75 @@ class Correction(nn.Sequential):
 
 
 class Task(NamedTuple):
-    classes: Tensor  # [ways]
-    support: Tensor  # points [ways, shots, D]
-    queries: Tensor  # points [ways * queries, D]
-    labels: Tensor  # each query's place in `classes`
+    """One few-shot task, on the method's device.
+
+    Attributes:
+        classes: [ways], the base classes' numbers.
+        support: points [ways, shots, D].
+        queries: points [ways * queries, D].
+        labels: [ways * queries], each query's place in `classes`.
+    """
+
+    classes: Tensor
+    support: Tensor
+    queries: Tensor
+    labels: Tensor
+
+    @property
+    def support_labels(self) -> Tensor:
+        """[ways * shots], the place in `classes` of each row of `support.flatten(0, 1)`."""
+        ways, shots, _ = self.support.shape
+        return torch.arange(ways, device=self.support.device).repeat_interleave(shots)
 
 
 class Tasks:
-    """Few-shot tasks of 1 to 5 shots among the base classes."""
+    """Draws tasks of up to 20 ways, 1 to 5 shots and 5 queries from the base classes.
+
+    Args:
+        method: a method whose `points` is ready, as it is after `Method.fit`.
+        base: the prepared rows of the base classes. The first 256 of each are used.
+        seed: for the draws.
+    """
 
     def __init__(self, method: Method, base: ClassRows, seed: int) -> None:
-        base = base.first(_ROWS_PER_CLASS)
-        self.points, self.counts = base.mapped(method.points, method.device), base.counts
-        self.rng, self.generator = np.random.default_rng(seed), torch.Generator(method.device).manual_seed(seed)
+        base = base.first(_MAX_ROWS_PER_CLASS)
+        self.points = base.mapped(method.points, method.device)
+        self.counts = base.counts
+        self.rng = np.random.default_rng(seed)
 
     def draw(self) -> Task:
-        ways, rows = min(_WAYS, len(self.counts)), min(_MOST_SHOTS + _QUERIES, int(self.counts.min()))
-        classes, places = draw_episodes(self.counts, 1, ways, rows, self.rng)
-        support, queries = self.points[places[0]].tensor_split(2, 1) if rows > 1 else [self.points[places[0]]] * 2
+        """Returns the next task."""
+        ways = min(_WAYS, len(self.counts))
+        rows_per_class = min(_MAX_SHOTS + _QUERIES, int(self.counts.min()))
+        classes, places = draw_episodes(self.counts, 1, ways, rows_per_class, self.rng)
+        rows = self.points[places[0]]
+        # A class's only row has to serve as both.
+        support, queries = rows.tensor_split(2, 1) if rows_per_class > 1 else (rows, rows)
         shots = int(self.rng.integers(support.shape[1])) + 1
-        labels = torch.arange(ways, device=support.device).repeat_interleave(queries.shape[1])
-        return Task(classes[0].to(support.device), support[:, :shots], queries.flatten(0, 1), labels)
+        labels = torch.arange(ways, device=rows.device).repeat_interleave(queries.shape[1])
+        return Task(classes[0].to(rows.device), support[:, :shots], queries.flatten(0, 1), labels)
 
 
 def minimise(
-    loss: Callable[[], Tensor], parameters: Iterable[Tensor], steps: int, rate: float, run: Run, name: str
+    loss: Callable[[], Tensor], parameters: Iterable[Tensor], steps: int, learning_rate: float, run: Run, name: str
 ) -> Tensor:
-    """Adam, with a rate that falls to zero. Returns the losses, [steps, 1]."""
-    optimiser, history = torch.optim.Adam(parameters, rate, fused=True), torch.zeros(steps, 1)
+    """Trains with Adam, at a rate that falls to zero in a straight line.
+
+    Args:
+        loss: computes one step's loss, a scalar. It is called with gradients on.
+        parameters: the tensors to change.
+        steps: how many steps to take.
+        learning_rate: the first step's.
+        run: says whether to show progress.
+        name: what progress and errors call the method.
+
+    Returns:
+        The losses [steps, 1], for `Method.history`.
+    """
+    optimiser = torch.optim.Adam(parameters, learning_rate, fused=True)
+    history = torch.zeros(steps, 1)
     for step in progress(range(steps), f"Training {name}", run.verbose):
-        optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
+        optimiser.param_groups[0]["lr"] = learning_rate * (1 - step / steps)
         with torch.enable_grad():
             value = loss()
         value.backward()

@@ -10,11 +10,20 @@ from lowshot.methods.interface import EpisodeCount, Method, Run
 from lowshot.runtime.settings import Count, Positive
 from lowshot_ext import prototype_logits
 
+# How many times a query attends to the classes before it is scored.
 _READS = 2
+_INITIAL_LOG_SCALE = 2.0
 
 
 class PrototypeMatching(Method):
-    """Matching Networks' contextual embeddings on class means. Both add a correction that starts at zero."""
+    """Matching Networks' contextual embeddings on class means. Both add a correction that starts at zero.
+
+    Args:
+        dimensions: the number of features.
+        episodes: training steps, each on one task.
+        learning_rate: Adam's.
+        hidden: the width of the LSTMs.
+    """
 
     trains = True
     min_base_classes = 2
@@ -23,25 +32,15 @@ class PrototypeMatching(Method):
         self, dimensions: int, episodes: EpisodeCount = 1000, learning_rate: Positive = 1e-4, hidden: Count = 128
     ) -> None:
         super().__init__(dimensions, cosine=True)
-        self.episodes, self.rate = episodes, learning_rate
+        self.episodes = episodes
+        self.learning_rate = learning_rate
         self.over_classes = nn.LSTM(dimensions, hidden, bidirectional=True)
         self.over_reads = nn.LSTMCell(2 * dimensions, hidden)
-        self.to_class, self.to_query = nn.Linear(2 * hidden, dimensions, False), nn.Linear(hidden, dimensions, False)
+        self.to_class = nn.Linear(2 * hidden, dimensions, bias=False)
+        self.to_query = nn.Linear(hidden, dimensions, bias=False)
         nn.init.zeros_(self.to_class.weight)
         nn.init.zeros_(self.to_query.weight)
-        self.log_scale = nn.Parameter(torch.tensor(2.0))
-
-    def _in_context(self, means: Tensor) -> Tensor:
-        means = self.normalised(means)
-        return self.normalised(means + self.to_class(self.over_classes(means)[0]))
-
-    def _match(self, points: Tensor, classes: Tensor) -> Tensor:
-        points, state = self.normalised(points), None
-        logits = prototype_logits(points, classes, self.log_scale.exp())
-        for _ in range(_READS):
-            state = self.over_reads(torch.cat([points, logits.softmax(1) @ classes], 1), state)
-            logits = prototype_logits(self.normalised(points + self.to_query(state[0])), classes, self.log_scale.exp())
-        return logits
+        self.log_scale = nn.Parameter(torch.tensor(_INITIAL_LOG_SCALE))
 
     def fit(self, base: ClassRows, run: Run) -> None:
         super().fit(base, run)
@@ -49,12 +48,30 @@ class PrototypeMatching(Method):
 
         def loss() -> Tensor:
             task = tasks.draw()
-            return F.cross_entropy(self._match(task.queries, self._in_context(task.support.mean(1))), task.labels)
+            prototypes = self._in_context(task.support.mean(1))
+            return F.cross_entropy(self._match(task.queries, prototypes), task.labels)
 
-        self.history = minimise(loss, self.parameters(), self.episodes, self.rate, run, "prototype-matching")
+        self.history = minimise(loss, self.parameters(), self.episodes, self.learning_rate, run, "prototype-matching")
 
     def update(self, memory: ClassMemory, changed: Tensor) -> None:
         self.prototypes = self._in_context(self.points(memory.means))
 
     def scores(self, points: Tensor) -> Tensor:
         return self._match(points, self.prototypes)
+
+    def _in_context(self, means: Tensor) -> Tensor:
+        means = self.normalised(means)
+        context, _ = self.over_classes(means)
+        return self.normalised(means + self.to_class(context))
+
+    def _match(self, points: Tensor, prototypes: Tensor) -> Tensor:
+        points = self.normalised(points)
+        scale = self.log_scale.exp()
+        logits = prototype_logits(points, prototypes, scale)
+        state = None
+        for _ in range(_READS):
+            read = logits.softmax(1) @ prototypes
+            state = self.over_reads(torch.cat([points, read], 1), state)
+            queries = self.normalised(points + self.to_query(state[0]))
+            logits = prototype_logits(queries, prototypes, scale)
+        return logits

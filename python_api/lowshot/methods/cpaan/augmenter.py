@@ -1,55 +1,142 @@
 """CP-AAN as a method: a generator that translates rows of nearby base classes into a new class."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowshot.data.classes import ClassMemory, ClassRows
-from lowshot.io.tensor_file import checksum
+from lowshot.io.checkpoint import Checkpoint, RunIdentity, SavedRun, digest
+from lowshot.io.tensor_file import assembling, checksum, under
 from lowshot.methods.augmenting import Augmenting
+from lowshot.methods.cpaan.class_covariances import ClassCovariances
 from lowshot.methods.cpaan.gan import Generator
-from lowshot.methods.cpaan.hyperparameters import Recipe
-from lowshot.methods.cpaan.meta_training import Trainer
+from lowshot.methods.cpaan.hyperparameters import Recipe, version_1_settings
+from lowshot.methods.cpaan.meta_training import SPACE_PREFIX, Trainer
 from lowshot.methods.cpaan.neighbour_sampling import EpisodeSampler, neighbour_weights
 from lowshot.methods.cpaan.objective import LOSS_NAMES, Objective
 from lowshot.methods.interface import Method, Run
 from lowshot.methods.spaces import PlainSpace, WhitenedSpace
+from lowshot.runtime.progress import note
+from lowshot.runtime.settings import as_text
 from lowshot.runtime.torch_state import seeded
+
+SECONDS_BETWEEN_CHECKPOINTS = 10.0
 
 
 class CPAAN(Augmenting):
+    """Fills a small class with rows of nearby base classes, translated by a generator that was trained on those.
+
+    Args:
+        dimensions: the number of features.
+        settings: the fields of `Recipe`.
+    """
+
     trains = True
     loss_names = LOSS_NAMES
 
     def __init__(self, dimensions: int, **settings: Any) -> None:
-        recipe = Recipe(**settings)
-        super().__init__(dimensions, recipe.head, WhitenedSpace() if recipe.whitened else PlainSpace(), recipe.whitened)
-        self.recipe, self.generator = recipe, Generator(dimensions, recipe)
-
-    def trainer(self, base: ClassRows, seed: int) -> Trainer:
-        with seeded(seed + 1):
-            objective = Objective(self.generator, base.dimensions, self.recipe).to(self.device)
-        return Trainer(objective, EpisodeSampler(base, self.space, self.recipe, self.device), seed)
+        super().__init__(dimensions)
+        self._build(Recipe(**settings))
 
     def fit(self, base: ClassRows, run: Run) -> None:
-        super().fit(base, run)
-        trainer = self.trainer(base, run.seed)
+        checkpoint = Checkpoint(run.checkpoint, "checkpoint", self._identity(base, run), SECONDS_BETWEEN_CHECKPOINTS)
+        saved = checkpoint.resume()
+        if saved is None:
+            super().fit(base, run)
+            trainer = self.trainer(base, run.seed)
+        else:
+            trainer = self._resumed_trainer(base, run, saved)
         with torch.enable_grad():
-            trainer.train(run, checksum("", {"means": base.means, "counts": base.counts, "rows": base.first(2).rows()}))
+            trainer.train(run.verbose, checkpoint)
         self.history = trainer.history
         self.zero_grad()
 
+    def trainer(self, base: ClassRows, seed: int) -> Trainer:
+        """Sets up training, once the space is fitted.
+
+        Args:
+            base: the prepared rows of the base classes.
+            seed: for the episodes, and for the networks that only training needs.
+
+        Returns:
+            A trainer of this method's generator.
+        """
+        recipe = self.recipe
+        sampler = EpisodeSampler(base, self.space, recipe, self.device)
+        is_per_pair = recipe.covariance_weight and recipe.covariance_loss == "per-pair"
+        covariances = self._covariances(base, sampler) if is_per_pair else None
+        with seeded(seed + 1):
+            objective = Objective(self.generator, base.dimensions, recipe, covariances).to(self.device)
+        return Trainer(objective, sampler, seed)
+
     def generate(self, memory: ClassMemory, which: Tensor, count: int) -> Iterator[Tensor]:
-        teacher = memory.teacher
-        base, sources = teacher.examples.classes(teacher.is_base), self.points(teacher.means[teacher.is_base])
+        base_rows, base_prototypes = self.base_classes(memory)
         numbers = torch.arange(count)
+        # Evenly spaced draws give each base class its share of the rows, with no chance in it.
         quantiles = ((numbers + 0.5) / count).to(self.device)
         for prototype in Method.class_centres(self, memory, which):
-            weights = neighbour_weights(prototype[None], sources, self.recipe)[0]
-            chosen = torch.searchsorted(weights.cumsum(0), quantiles).clamp(max=len(sources) - 1).cpu()
-            drawn = self.points(base.rows(base.starts[chosen] + numbers % base.counts[chosen]))
+            weights = neighbour_weights(prototype[None], base_prototypes, self.recipe)[0]
+            sources = torch.searchsorted(weights.cumsum(0), quantiles).clamp(max=len(base_prototypes) - 1).cpu()
+            points = self.points(base_rows.rows(base_rows.starts[sources] + numbers % base_rows.counts[sources]))
             # The sample's chance offset from its sources' prototypes would otherwise move the new class.
-            drawn -= (drawn - sources[chosen]).mean(0)
-            yield self.generator(drawn, sources[chosen], prototype)
+            points -= (points - base_prototypes[sources]).mean(0)
+            yield self.generator(points, base_prototypes[sources], prototype)
+
+    def _build(self, recipe: Recipe) -> None:
+        """Makes every part that depends on the recipe."""
+        self.recipe = recipe
+        self.space = WhitenedSpace() if recipe.whitened else PlainSpace()
+        self.cosine = recipe.whitened
+        self.set_head(recipe.head)
+        self.generator = Generator(self.dimensions, recipe)
+
+    def _covariances(self, base: ClassRows, sampler: EpisodeSampler) -> ClassCovariances:
+        sizes = zip(base.starts.tolist(), base.counts.tolist(), strict=True)
+        classes = (self.points(base.rows(slice(start, start + count))) for start, count in sizes)
+        generated_rows = self.recipe.neighbours * sampler.base_rows_per_pair
+        covariances = ClassCovariances(classes, base.counts, base.dimensions, generated_rows, self.device)
+        if self.recipe.shrinkage_correction:
+            sampler.draw(0)
+            episode = sampler.episode()
+            covariances.correct_shrinkage(episode.base_classes, episode.centred_base_rows, self.recipe.rank)
+        return covariances
+
+    def _identity(self, base: ClassRows, run: Run) -> RunIdentity:
+        def version_1_recipes() -> dict[str, dict[str, Any]]:
+            settings = version_1_settings(requested)
+            sample = {"means": base.means, "counts": base.counts, "rows": base.first(2).rows()}
+            return {digest([checksum("", sample), settings, run.seed]): settings} if settings else {}
+
+        # A method that was built by hand has no request, and so asks for every setting that it has.
+        requested = self.requested or asdict(self.recipe)
+        # Reading every row is worth it only if there is a file to tell from others.
+        rows = [checksum("", {"rows": chunk}) for chunk, _ in base.chunks()] if run.checkpoint else []
+        data = digest([rows, base.counts.tolist(), run.seed])
+        return RunIdentity(data, requested, asdict(self.recipe), version_1_recipes)
+
+    def _resumed_trainer(self, base: ClassRows, run: Run, saved: SavedRun) -> Trainer:
+        """Goes back to the recipe and the space that a run began with, and to where it stopped."""
+        assert run.checkpoint
+        with assembling(run.checkpoint):
+            recipe = Recipe(**saved.recipe)
+        today = asdict(self.recipe)
+        kept = {key: value for key, value in asdict(recipe).items() if value != today[key]}
+        if kept:
+            with seeded(run.seed):
+                self._build(recipe)
+            self.to(self.device)
+            self.settings |= kept
+        super().fit(base, run)
+        with assembling(run.checkpoint):
+            # Format 1 did not hold the space.
+            if space := under(SPACE_PREFIX, saved.tensors):
+                self.space.load_state_dict(space)
+        trainer = self.trainer(base, run.seed)
+        with assembling(run.checkpoint):
+            trainer.resume(saved)
+        differences = "".join(f", with {key}={as_text(value)} as it began" for key, value in kept.items())
+        note(f"Resuming from {run.checkpoint} at episode {trainer.episodes_done}{differences}", run.verbose)
+        return trainer

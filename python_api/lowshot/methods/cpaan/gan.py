@@ -6,13 +6,22 @@ from torch import Tensor, nn
 from lowshot.methods.cpaan.hyperparameters import Recipe
 from lowshot_ext import prototype_logits
 
+_LEAKY_SLOPE = 0.1
+_INITIAL_DEVIATION = 0.2
+
 
 def _second_layer(hidden: int) -> list[nn.Module]:
-    return [nn.LeakyReLU(0.1), nn.Linear(hidden, hidden), nn.LeakyReLU(0.1)]
+    return [nn.LeakyReLU(_LEAKY_SLOPE), nn.Linear(hidden, hidden), nn.LeakyReLU(_LEAKY_SLOPE)]
 
 
 class Generator(nn.Module):
-    """Translates rows of one class into rows of another."""
+    """Translates rows of one class into rows of another.
+
+    Args:
+        dimensions: the number of features.
+        recipe: gives `hidden` and `residual`.
+        noise_dimensions: the size of the noise that goes with each row, if any.
+    """
 
     def __init__(self, dimensions: int, recipe: Recipe, noise_dimensions: int = 0) -> None:
         super().__init__()
@@ -26,15 +35,32 @@ class Generator(nn.Module):
                 nn.init.zeros_(parameter)
 
     def forward(self, rows: Tensor, source: Tensor, target: Tensor, noise: Tensor | None = None) -> Tensor:
-        """Rows [..., n, D] and their noise, and the two classes' prototypes [..., 1, D]."""
-        rows = rows - source if self.residual else rows
-        classes = self.from_classes(torch.cat(torch.broadcast_tensors(source, target), -1))
-        output = self.rest(self.from_row(rows if noise is None else torch.cat([rows, noise], -1)) + classes)
+        """Translates rows.
+
+        Args:
+            rows: [..., n, D].
+            source: the prototypes of their classes, which broadcast against them.
+            target: those of the classes to translate them into, likewise.
+            noise: [..., n, noise_dimensions], if the generator takes any.
+
+        Returns:
+            [..., n, D].
+        """
+        if self.residual:
+            rows = rows - source
+        inputs = rows if noise is None else torch.cat([rows, noise], -1)
+        condition = self.from_classes(torch.cat(torch.broadcast_tensors(source, target), -1))
+        output = self.rest(self.from_row(inputs) + condition)
         return output + rows + target if self.residual else output
 
 
 class Discriminator(nn.Module):
-    """Says which of an episode's classes a row is from, or that it is generated."""
+    """Says which of an episode's classes a row is from, or that it is generated.
+
+    Args:
+        dimensions: the number of features.
+        recipe: gives `hidden`.
+    """
 
     def __init__(self, dimensions: int, recipe: Recipe) -> None:
         super().__init__()
@@ -42,11 +68,17 @@ class Discriminator(nn.Module):
         self.fake_logit = nn.Linear(recipe.hidden, 1)
 
     def forward(self, prototypes: Tensor, *row_sets: Tensor) -> list[Tensor]:
-        """Logits [..., C + 1] for each set of rows [..., D], the last for "generated".
+        """Scores rows.
 
-        Sets stay apart, so that the generators' backward pass skips the real rows.
+        Args:
+            prototypes: [C, D], the episode's classes.
+            row_sets: each [..., D]. They stay apart, so that the generators' backward pass skips the real rows.
+
+        Returns:
+            Logits [..., C + 1] for each set, the last for "generated".
         """
-        classes, logits = self.embed(prototypes), []
+        classes = self.embed(prototypes)
+        logits = []
         for rows in row_sets:
             embedded = self.embed(rows.flatten(0, -2))
             by_class = prototype_logits(embedded, classes, embedded.shape[-1] ** -0.5)
@@ -55,20 +87,24 @@ class Discriminator(nn.Module):
 
 
 class MixtureNoise(nn.Module):
-    """Equally likely Gaussians with learned means and deviations; with none, the standard Gaussian."""
+    """Equally likely Gaussians with learned means and deviations; with none, the standard Gaussian.
+
+    Args:
+        recipe: gives `mixture_components` and `noise_dimensions`.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
         shape = recipe.mixture_components, recipe.noise_dimensions
         self.means = nn.Parameter(2 * torch.rand(shape) - 1)
-        self.deviations = nn.Parameter(0.2 * torch.randn(shape))
+        self.deviations = nn.Parameter(_INITIAL_DEVIATION * torch.randn(shape))
 
     def forward(self, uniform: Tensor, normal: Tensor) -> Tensor:
-        """From uniform numbers [...] and standard normal ones [..., Z]."""
+        """Makes noise [..., Z] from `uniform` numbers [...] and standard `normal` ones [..., Z]."""
         count = len(self.means)
         if count == 0:
             return normal
-        # A product, because the backward of indexing adds in no fixed order on a GPU.
         chosen = (uniform[..., None] * count).long().clamp(max=count - 1)
-        component = (chosen == torch.arange(count, device=chosen.device)).to(normal.dtype)
-        return component @ self.means + component @ self.deviations * normal
+        # Products select the components, because the backward of indexing adds in no fixed order on a GPU.
+        one_hot = (chosen == torch.arange(count, device=chosen.device)).to(normal.dtype)
+        return one_hot @ self.means + one_hot @ self.deviations * normal

@@ -1,90 +1,103 @@
-"""Episodic meta-training, with checkpoints."""
+"""Episodic meta-training."""
 
-import json
-import time
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lowshot.errors import InputError
-from lowshot.io.atomic import PathLike, check_writable
-from lowshot.io.tensor_file import TensorFormat, check_same_run, checksum
+from lowshot.io.checkpoint import Checkpoint, SavedRun, load_training_state, training_state
 from lowshot.methods.cpaan.neighbour_sampling import EpisodeSampler
 from lowshot.methods.cpaan.objective import LOSS_NAMES, Objective
-from lowshot.methods.interface import Run
 from lowshot.runtime.devices import GraphedStep
-from lowshot.runtime.progress import note, progress
+from lowshot.runtime.progress import progress
 from lowshot_ext import default_backend
 
-CHECKPOINT = TensorFormat("checkpoint", 1)
-SECONDS_BETWEEN_CHECKPOINTS = 10.0
-_EAGER_STEPS = 3  # before a capture, so that libraries have loaded and made their workspaces
+SPACE_PREFIX = "space/"
+_ADAM_BETAS = (0.5, 0.999)
+# Steps before a capture, so that libraries have loaded and made their workspaces.
+_EAGER_STEPS = 3
 
 
 class Trainer:
-    def __init__(self, objective: Objective, sampler: EpisodeSampler, seed: int) -> None:
-        self.objective, self.sampler, self.seed, self.recipe = objective, sampler, seed, objective.recipe
-        device = sampler.rows.device
-        self.judges = list(objective.discriminators.parameters())
-        self.forgers = [p for name, p in objective.named_parameters() if not name.startswith("discriminators")]
-        self.rate = torch.tensor(self.recipe.learning_rate, device=device)
-        self.optimiser = torch.optim.Adam(
-            objective.parameters(), self.rate, (0.5, 0.999), fused=True, capturable=device.type == "cuda"
-        )
-        for parameter in objective.parameters():
-            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-            self.optimiser.state[parameter] = {"step": torch.zeros((), device=device), **moments}
-        self.history = torch.zeros(self.recipe.episodes, len(LOSS_NAMES), device=device)
-        # torch's own eigensolver waits for the device, which a graph cannot hold.
-        graphable = device.type == "cuda" and default_backend("covariance_distance", "cuda", device.index) == "native"
-        self.step = GraphedStep(self._step, device, _EAGER_STEPS) if graphable else self._step
+    """Trains the generators and the discriminators together. On a GPU, a step replays as one CUDA graph.
 
-    def _step(self) -> Tensor:
-        """Update both sides at once from one forward pass over the episode last drawn."""
-        discriminator_loss, generator_loss, terms = self.objective(self.sampler.episode())
-        self.optimiser.zero_grad()
-        discriminator_loss.backward(inputs=self.judges, retain_graph=True)
-        generator_loss.backward(inputs=self.forgers)
-        self.optimiser.step()
-        return terms
+    Args:
+        objective: the networks, on the sampler's device.
+        sampler: the episodes.
+        seed: with an episode's number, it decides that episode.
+
+    Attributes:
+        episodes_done: how far training has come.
+        history: [episodes, terms], the terms in `LOSS_NAMES`.
+    """
+
+    def __init__(self, objective: Objective, sampler: EpisodeSampler, seed: int) -> None:
+        self.objective = objective
+        self.sampler = sampler
+        self.seed = seed
+        self.recipe = objective.recipe
+        device = sampler.rows.device
+        self.episodes_done = 0
+        self.history = torch.zeros(self.recipe.episodes, len(LOSS_NAMES), device=device)
+
+        self.discriminator_parameters = list(objective.discriminators.parameters())
+        self.generator_parameters = [
+            parameter for name, parameter in objective.named_parameters() if not name.startswith("discriminators")
+        ]
+        on_gpu = device.type == "cuda"
+        # The rate is a tensor, so that a captured step sees it change.
+        self.learning_rate = torch.tensor(self.recipe.learning_rate, device=device)
+        self.optimiser = torch.optim.Adam(
+            objective.parameters(), self.learning_rate, _ADAM_BETAS, fused=True, capturable=on_gpu
+        )
+        # torch's own eigensolver waits for the device, which a graph cannot hold.
+        can_capture = on_gpu and default_backend("covariance_distance", "cuda", device.index) == "native"
+        self.step: Callable[[], Tensor] = GraphedStep(self._step, device, _EAGER_STEPS) if can_capture else self._step
 
     def prepare(self, episode: int) -> None:
-        self.rate.fill_(self.recipe.learning_rate / 2 ** (episode * self.recipe.halvings // self.recipe.episodes))
+        """Sets the learning rate and draws the rows for the `step` of this `episode` number."""
+        halvings = episode * self.recipe.halvings // self.recipe.episodes
+        self.learning_rate.fill_(self.recipe.learning_rate * 0.5**halvings)
         self.sampler.draw(int(np.random.SeedSequence([self.seed, episode]).generate_state(1)[0]))
 
-    def train(self, run: Run, fingerprint: str) -> None:
-        """`fingerprint` identifies the data, so that a checkpoint is never resumed on other data."""
-        identity = checksum(json.dumps([fingerprint, asdict(self.recipe), self.seed]), {})
-        first = self._resume(run.checkpoint, identity) if run.checkpoint else 0
-        note(f"Resuming from {run.checkpoint} at episode {first}", run.verbose and first > 0)
-        saved_at = time.monotonic()
-        for episode in progress(range(first, self.recipe.episodes), "Training CP-AAN", run.verbose):
+    def train(self, verbose: bool = False, checkpoint: Checkpoint | None = None) -> None:
+        """Runs the episodes that are left.
+
+        Args:
+            verbose: whether to show progress.
+            checkpoint: where to save training, when that is due and at the end.
+        """
+        for episode in progress(range(self.episodes_done, self.recipe.episodes), "Training CP-AAN", verbose):
             self.prepare(episode)
             self.history[episode] = self.step()
-            done = episode + 1
-            if done == self.recipe.episodes or time.monotonic() - saved_at >= SECONDS_BETWEEN_CHECKPOINTS:
+            self.episodes_done = episode + 1
+            # Reading a loss waits for the device, so it is done only now and then.
+            if self.episodes_done == self.recipe.episodes or (checkpoint and checkpoint.is_due()):
                 if not self.history[episode].isfinite().all():
-                    raise InputError(f"CP-AAN training diverged by episode {done}; try method 'covariance-prior'")
-                if run.checkpoint:
-                    CHECKPOINT.write(run.checkpoint, {"identity": identity, "episodes_done": done}, self._state())
-                saved_at = time.monotonic()
+                    raise InputError(
+                        f"CP-AAN training diverged by episode {self.episodes_done}; try method 'covariance-prior'"
+                    )
+                if checkpoint:
+                    checkpoint.save({"episodes_done": self.episodes_done}, self._state())
+
+    def resume(self, saved: SavedRun) -> None:
+        """Takes up a `saved` run, before the first step."""
+        load_training_state(self.objective, self.optimiser, saved.tensors)
+        self.history.copy_(saved.tensors["history"])
+        self.episodes_done = saved.progress["episodes_done"]
+
+    def _step(self) -> Tensor:
+        """Updates both sides at once, from one forward pass over the episode last drawn. Returns the loss's terms."""
+        losses = self.objective(self.sampler.episode())
+        self.optimiser.zero_grad()
+        losses.discriminator.backward(inputs=self.discriminator_parameters, retain_graph=True)
+        losses.generator.backward(inputs=self.generator_parameters)
+        self.optimiser.step()
+        return losses.terms
 
     def _state(self) -> dict[str, Tensor]:
-        state = {"history": self.history}
-        for name, parameter in self.objective.named_parameters():
-            state[name] = parameter.detach()
-            state |= {f"{name}.{key}": value for key, value in self.optimiser.state[parameter].items()}
-        return state
-
-    def _resume(self, path: PathLike, identity: str) -> int:
-        check_writable(path)
-        if not Path(path).exists():
-            return 0
-        description, saved = CHECKPOINT.read(path)
-        check_same_run(path, description, identity)
-        for name, tensor in self._state().items():
-            tensor.copy_(saved[name])
-        return description["episodes_done"]
+        # The space is saved because another machine may find its axes with other signs.
+        space = self.sampler.space.state_dict(prefix=SPACE_PREFIX)
+        return training_state(self.objective, self.optimiser) | space | {"history": self.history}

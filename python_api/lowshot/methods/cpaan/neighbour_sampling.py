@@ -11,22 +11,39 @@ from lowshot.methods.cpaan.hyperparameters import Recipe
 from lowshot.methods.spaces import PlainSpace
 from lowshot_ext import prototype_logits
 
-_MOST_ROWS_PER_CLASS, _MOST_ROWS = 1000, 200_000
+# Episodes are drawn from this many rows, shared among the classes within limits for each.
+_MAX_ROWS = 200_000
+_MIN_ROWS_PER_CLASS = 50
+_MAX_ROWS_PER_CLASS = 1000
+# Under soft sampling, the log of how much likelier the nearest class is than the first one past the neighbours.
+_NEIGHBOUR_LOG_ODDS = 2
+# Rounding can leave a cumulative sum of weights just short of 1, and a draw must not fall past its end.
+_ALMOST_ONE = 0.9999
 
 
 def neighbour_weights(novel: Tensor, base: Tensor, recipe: Recipe, excluded: Tensor | None = None) -> Tensor:
-    """How likely each base class is to be a novel class's source, [N, B].
+    """How likely each base class is to be a novel class's source.
 
-    Soft weights are the paper's similarity (2), at a temperature that does not depend on the features' scale:
-    the `neighbours + 1`-th nearest class is e^2 times less likely than the nearest.
+    Soft weights are the paper's similarity, equation 2, at a temperature that does not depend on the features' scale.
+
+    Args:
+        novel: prototypes [N, D].
+        base: prototypes [B, D].
+        recipe: gives `sampling` and `neighbours`.
+        excluded: [B], true for classes that cannot be sources.
+
+    Returns:
+        [N, B], with rows that sum to 1.
     """
     logits = prototype_logits(novel, base)
     if excluded is not None:
         logits = logits.masked_fill(excluded, -math.inf)
-    nearest = logits.topk(min(recipe.neighbours + 1, logits.shape[-1])).values
+    nearest = logits.topk(min(recipe.neighbours + 1, len(base))).values
     if recipe.sampling == "soft":
-        gaps = (nearest[:, :1] - nearest).nan_to_num(posinf=0).amax(-1, keepdim=True)
-        return (2 * (logits - nearest[:, :1]) / gaps.clamp(min=1e-6)).softmax(-1)
+        best = nearest[:, :1]
+        # With few classes, excluded ones can be among the nearest. Their infinite gaps do not count.
+        gap = (best - nearest).nan_to_num(posinf=0).amax(-1, keepdim=True)
+        return (_NEIGHBOUR_LOG_ODDS * (logits - best) / gap.clamp(min=1e-6)).softmax(-1)
     chosen = logits.isfinite()
     if recipe.sampling == "hard":
         chosen &= logits >= nearest[:, : recipe.neighbours].amin(-1, keepdim=True)
@@ -42,74 +59,109 @@ class Episode(NamedTuple):
     base_prototypes: Tensor  # [N, J, 1, D]
     base_rows: Tensor  # [N, J, base_rows / J, D]
     uniform: Tensor  # [N, J, rows of both kinds], to make noise from
-    normal: Tensor  # the same, by Z
+    normal: Tensor  # [N, J, rows of both kinds, noise_dimensions], likewise
+
+    @property
+    def centred_base_rows(self) -> Tensor:
+        """[N, base_rows, D]: each novel class's source rows, less their own classes' prototypes."""
+        return (self.base_rows - self.base_prototypes).flatten(1, 2)
 
 
 class EpisodeSampler:
     """`draw` fills fixed buffers with random numbers, and `episode` is a function of those alone.
 
     So an episode has static shapes, never waits for the device, and depends only on its seed.
+
+    Args:
+        base: the prepared rows of the base classes.
+        space: fitted to them.
+        recipe: the settings.
+        device: where to keep the rows.
     """
 
     def __init__(self, base: ClassRows, space: PlainSpace, recipe: Recipe, device: torch.device) -> None:
-        self.recipe, self.space = recipe, space
+        self.recipe = recipe
+        self.space = space
         self.prototypes = space(base.means.to(device))
-        base = base.first(max(50, min(_MOST_ROWS_PER_CLASS, _MOST_ROWS // len(base))))
+        base = base.first(max(_MIN_ROWS_PER_CLASS, min(_MAX_ROWS_PER_CLASS, _MAX_ROWS // len(base))))
         self.rows = base.mapped(space, device)
-        self.counts, self.starts = base.counts.to(device), base.starts.to(device)
+        self.counts = base.counts.to(device)
+        self.starts = base.starts.to(device)
 
         # Most classes must stay meta-base, or the neighbours would not be near.
-        novel, pairs = max(1, min(recipe.novel_classes, len(base) // 3)), recipe.neighbours
-        self.novel_per_pair, self.base_per_pair = math.ceil(recipe.shots / pairs), math.ceil(recipe.base_rows / pairs)
-        both = self.novel_per_pair + self.base_per_pair
-        self.shapes = [(len(base),), (novel, int(base.counts.max())), (novel,), (novel, pairs)]
-        self.shapes += [(novel, pairs, self.base_per_pair), (novel, pairs, both)]
-        self.uniform = torch.empty(sum(map(math.prod, self.shapes)), device=device)
-        self.normal = torch.empty(novel, pairs, both, recipe.noise_dimensions, device=device)
+        self.novel_classes = max(1, min(recipe.novel_classes, len(base) // 3))
+        self.novel_rows_per_pair = math.ceil(recipe.shots / recipe.neighbours)
+        self.base_rows_per_pair = math.ceil(recipe.base_rows / recipe.neighbours)
+        pairs = (self.novel_classes, recipe.neighbours)
+        noisy_rows = (*pairs, self.novel_rows_per_pair + self.base_rows_per_pair)
+        # The uniform numbers that each choice needs are views of one buffer, which one call fills.
+        shapes = {
+            "novel classes": (len(base),),
+            "row order": (self.novel_classes, int(base.counts.max())),
+            "shots": (self.novel_classes,),
+            "base classes": pairs,
+            "base rows": (*pairs, self.base_rows_per_pair),
+            "noise": noisy_rows,
+        }
+        sizes = [math.prod(shape) for shape in shapes.values()]
+        self.uniform = torch.empty(sum(sizes), device=device)
+        parts = self.uniform.split(sizes)
+        self.uniform_for = {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
+        self.normal = torch.empty(*noisy_rows, recipe.noise_dimensions, device=device)
         self.generator = torch.Generator(device)
 
     def draw(self, seed: int) -> None:
+        """Makes the next episode the one of `seed`."""
         self.generator.manual_seed(seed)
         self.uniform.uniform_(generator=self.generator)
         self.normal.normal_(generator=self.generator)
 
     def episode(self) -> Episode:
-        parts = self.uniform.split([math.prod(shape) for shape in self.shapes])
-        for_classes, for_order, for_shots, for_pairs, for_rows, for_noise = map(Tensor.view, parts, self.shapes)
-        novel = for_classes.topk(len(for_shots)).indices
-        prototypes, rows = self._meta_novel(novel, for_order, for_shots)
-
-        is_novel = torch.zeros_like(for_classes, dtype=torch.bool).scatter(0, novel, True)
-        weights = neighbour_weights(prototypes, self.prototypes, self.recipe, is_novel)
-        # Classes are sampled by similarity, so the losses need no weights.
-        sources = torch.searchsorted(weights.cumsum(-1), for_pairs * 0.9999, right=True).clamp(max=len(is_novel) - 1)
-        counts = self.counts[sources][..., None]
-        source_rows = self.rows[self.starts[sources][..., None] + (for_rows * counts).long() % counts]
+        """Returns the episode last drawn."""
+        novel_classes = self.uniform_for["novel classes"].topk(self.novel_classes).indices
+        novel_prototypes, novel_rows = self._meta_novel(novel_classes)
+        base_classes = self._sources(novel_classes, novel_prototypes)
+        counts = self.counts[base_classes][..., None]
+        ranks = (self.uniform_for["base rows"] * counts).long() % counts
         return Episode(
-            prototypes[:, None, None],
-            rows,
-            sources,
-            self.prototypes[sources][:, :, None],
-            source_rows,
-            for_noise,
-            self.normal,
+            novel_prototypes=novel_prototypes[:, None, None],
+            novel_rows=novel_rows,
+            base_classes=base_classes,
+            base_prototypes=self.prototypes[base_classes][:, :, None],
+            base_rows=self.rows[self.starts[base_classes][..., None] + ranks],
+            uniform=self.uniform_for["noise"],
+            normal=self.normal,
         )
 
-    def _meta_novel(self, novel: Tensor, for_order: Tensor, for_shots: Tensor) -> tuple[Tensor, Tensor]:
+    def _sources(self, novel_classes: Tensor, novel_prototypes: Tensor) -> Tensor:
+        """Base classes [N, J]. They are drawn by similarity, with replacement, so the losses need no weights."""
+        is_novel = torch.zeros_like(self.counts, dtype=torch.bool).scatter(0, novel_classes, True)
+        weights = neighbour_weights(novel_prototypes, self.prototypes, self.recipe, is_novel)
+        quantiles = self.uniform_for["base classes"] * _ALMOST_ONE
+        return torch.searchsorted(weights.cumsum(-1), quantiles, right=True).clamp(max=len(self.counts) - 1)
+
+    def _meta_novel(self, classes: Tensor) -> tuple[Tensor, Tensor]:
         """Each class's prototype from a few shots, and the rows that the discriminator takes as real."""
-        recipe, counts = self.recipe, self.counts[novel][:, None]
-        places = torch.arange(for_order.shape[1], device=novel.device)
-        shuffled = self.starts[novel][:, None] + for_order.masked_fill(places >= counts, 2).argsort(1)
-        real = torch.arange(recipe.neighbours * self.novel_per_pair, device=novel.device)
+        recipe = self.recipe
+        counts = self.counts[classes][:, None]
+        sort_keys = self.uniform_for["row order"]
+        ranks = torch.arange(sort_keys.shape[1], device=classes.device)
+        # Ranks past a class's last row sort to the end, where nothing reads them.
+        shuffled = self.starts[classes][:, None] + sort_keys.masked_fill(ranks >= counts, math.inf).argsort(1)
+
+        real_ranks = torch.arange(recipe.neighbours * self.novel_rows_per_pair, device=classes.device)
         if recipe.unseen_real_rows:
-            shots = ((recipe.shots + 1) ** for_shots[:, None]).long().minimum(counts // 2)
-            real = shots + real % (counts - shots)
+            log_uniform = (recipe.shots + 1) ** self.uniform_for["shots"][:, None]
+            shots = log_uniform.long().minimum(counts // 2)
+            real_ranks = shots + real_ranks % (counts - shots)
         else:
             shots = counts.clamp(max=recipe.shots)
-            real = real % shots
-        support = places[: recipe.shots]
-        shares = (support < shots) / shots
-        means = (shares[:, None] @ self.rows[shuffled.gather(1, support % counts)])[:, 0]
-        return self.space.prototypes(means, shots[:, 0]), self.rows[shuffled.gather(1, real)].unflatten(
-            1, (recipe.neighbours, -1)
-        )
+            real_ranks = real_ranks % shots
+        real_rows = self.rows[shuffled.gather(1, real_ranks)].unflatten(1, (recipe.neighbours, -1))
+
+        # Every class reads the same number of rows, and those past its own number of shots get no weight.
+        support_ranks = ranks[: recipe.shots]
+        support = self.rows[shuffled.gather(1, support_ranks % counts)]
+        weights = (support_ranks < shots) / shots
+        means = (weights[:, None] @ support)[:, 0]
+        return self.space.prototypes(means, shots[:, 0]), real_rows
