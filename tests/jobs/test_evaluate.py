@@ -61,7 +61,7 @@ def test_small_classes_are_named_before_any_image_is_embedded(photo_folder):
 def test_features_of_another_origin_are_refused(photo_folder, backbone_file):
     data = embed(photo_folder, backbone_file)
     replace(data, origin=data.origin | {"name": "another"}).save("other.npz")
-    with pytest.raises(InputError, match=r"other\.npz: .*another"):
+    with pytest.raises(InputError, match=r"the test data: .*another"):
         evaluate(photo_folder, backbone=backbone_file, test="other.npz")
 
 

@@ -12,7 +12,6 @@ from lowshot.evaluation.compare import compare
 from lowshot.evaluation.contenders import add_sampling_ablation, check_base_classes, choose_methods, fit_to_base
 from lowshot.evaluation.n_way import Episodes
 from lowshot.evaluation.results import Results
-from lowshot.images.features import backbone_named, read_data
 from lowshot.io.atomic import PathLike, check_keeps_inputs
 from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.io.image_sets import ImageSet
@@ -21,10 +20,10 @@ from lowshot.io.sources import is_path
 from lowshot.jobs.evaluation_data import (
     Source,
     SplitOptions,
-    check_origins,
     data_notes,
     item_names,
     open_sources,
+    read_features,
     without_features,
 )
 from lowshot.jobs.evaluation_outputs import check_outputs, export_paths, write_results
@@ -59,6 +58,16 @@ def _benchmark_files(
     if base_classes is not None or min_rows > 1:
         raise InputError("--imagenet-splits decides the classes; leave out --base-classes, --all-novel and --min-rows")
     return find_benchmark_files(Path(folder))
+
+
+def _named_files(source: Source, test: Source | None, benchmark: BenchmarkFiles | None, *others: Any) -> list[PathLike]:
+    """The files and folders among the arguments."""
+    given = [source.data, source.labels, *others]
+    if test:
+        given += [test.data, test.labels]
+    if benchmark:
+        given += [benchmark.classes, *benchmark.shots]
+    return [argument for argument in given if is_path(argument)]
 
 
 @standard_torch_state()
@@ -159,7 +168,9 @@ def evaluate(
         raise InputError("--top5 is for all novel classes at once; leave out --ways")
     protocol = int(trials) if ways is None else Episodes(ways, queries, tasks)
     choices = choose_methods(_DEFAULT_METHODS if methods is None else methods, recipe, episodes, seed)
-    choices, samplings = add_sampling_ablation(choices) if report and ablation else (choices, {})
+    samplings: dict[str, str] = {}
+    if report and ablation:
+        choices, samplings = add_sampling_ablation(choices)
     chosen_device = choose_device(device)
     benchmark = _benchmark_files(imagenet_splits, imagenet_part, test, base_classes, min_rows)
     split_options = SplitOptions(base_classes, benchmark, imagenet_part, max(shot_counts), ways, min_rows, seed)
@@ -168,12 +179,7 @@ def evaluate(
     test_source = None if test is None else Source.of_test(test)
     exports = export_paths(export)
     outputs = [path for path in (json_file, report, *exports) if path]
-    inputs = [source.data, source.labels, base_classes, backbone, checkpoints]
-    if test_source:
-        inputs += [test_source.data, test_source.labels]
-    if benchmark:
-        inputs += [benchmark.classes, *benchmark.shots]
-    check_outputs(outputs, [given for given in inputs if is_path(given)])
+    check_outputs(outputs, _named_files(source, test_source, benchmark, base_classes, backbone, checkpoints))
     opened, opened_test = open_sources(source, test_source, TableOptions(label_column, ignore_columns, header))
     for output in outputs:
         check_keeps_inputs(output, opened, opened_test)
@@ -189,12 +195,7 @@ def evaluate(
     # Embedding can take hours, so a class that is too small is named first.
     if isinstance(opened, ImageSet) or isinstance(opened_test, ImageSet):
         checked_split(without_features(opened), None if opened_test is None else without_features(opened_test))
-    load_backbone = backbone_named(backbone)
-    data = read_data(opened, None, load_backbone, device, verbose).reported()
-    test_data = None
-    if test_source:
-        test_data = read_data(opened_test, None, load_backbone, device, verbose).reported()
-        check_origins(data, test_data, test_source)
+    data, test_data = read_features(opened, opened_test, backbone, device, verbose)
     split = checked_split(data, test_data)
 
     if methods is None and split.base_count == 0:

@@ -3,19 +3,24 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lowshot.data.labels import match_labels
 from lowshot.data.split import Split, make_split
 from lowshot.errors import InputError, about
+from lowshot.images.features import backbone_named, read_data
 from lowshot.images.origin import check_same_origin
+from lowshot.io.atomic import PathLike
 from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.io.image_sets import ImageSet, listing
 from lowshot.io.imagenet import BenchmarkFiles, imagenet_split
 from lowshot.io.sources import is_path, open_data
 from lowshot.io.text_files import read_class_list
+
+if TYPE_CHECKING:
+    from lowshot.images.backbone import Backbone
 
 Opened = Dataset | ImageSet
 
@@ -73,16 +78,29 @@ def open_sources(source: Source, test_source: Source | None, table: TableOptions
     return data, replace(test, labels=labels)
 
 
-def check_origins(data: Dataset, test: Dataset, test_source: Source) -> None:
-    """Refuse test features that were made in another way than the data's.
+def read_features(
+    opened: Opened, opened_test: Opened | None, backbone: "PathLike | Backbone | None", device: str, verbose: bool
+) -> tuple[Dataset, Dataset | None]:
+    """Embed any images, name those that cannot be read, and refuse test features of another origin.
 
     Args:
-        data: the data's features.
-        test: the test data's.
-        test_source: where those came from, for the message.
+        opened: the data, from `open_sources`.
+        opened_test: the test data, if there is any.
+        backbone: for images.
+        device: where it runs.
+        verbose: whether to show progress on standard error.
+
+    Returns:
+        Both as features.
     """
-    with about(test_source.path or "the test data"):
+    load_backbone = backbone_named(backbone)
+    data = read_data(opened, None, load_backbone, device, verbose).reported()
+    if opened_test is None:
+        return data, None
+    test = read_data(opened_test, None, load_backbone, device, verbose).reported()
+    with about("the test data"):
         check_same_origin(test.origin, data.origin)
+    return data, test
 
 
 def without_features(data: Opened) -> Dataset:
