@@ -58,12 +58,11 @@ def _read_class_lists(path: Path, part: int) -> _ClassLists:
 
     def indices(key: str) -> np.ndarray:
         values = lists.get(key)
-        is_list = isinstance(values, list) and len(values) > 0
-        if not is_list or not all(isinstance(value, int) and 0 <= value < len(names) for value in values):
+        if not isinstance(values, list) or not values or not all(value in range(len(names)) for value in values):
             raise InputError(f"needs {key}, a list of indices into label_names")
         if len(set(values)) < len(values):
             raise InputError(f"{key} lists a class twice")
-        return np.array(values)
+        return np.array(values, dtype=np.int64)
 
     base = indices(f"base_classes_{part}")
     novel = indices(f"novel_classes_{part}")

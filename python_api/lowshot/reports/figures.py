@@ -153,8 +153,10 @@ def embedding(real: list[Tensor], generated: Mapping[str, Tensor], class_names: 
         dots = []
         for number in range(len(real)):
             colour = _COLOURS[number]
-            dots.append(axes.scatter(*points[number].T, s=12, color=colour, linewidths=0))
-            axes.scatter(*points[len(real) + number].T, s=14, color=colour, marker="x", linewidths=0.7)
+            x, y = points[number].T
+            dots.append(axes.scatter(x, y, s=12, color=colour, linewidths=0))
+            x, y = points[len(real) + number].T
+            axes.scatter(x, y, s=14, color=colour, marker="x", linewidths=0.7)
         axes.set_title(method, parse_math=False)
         axes.set(xticks=[], yticks=[])
     _add_legend(figure, dots, class_names)
