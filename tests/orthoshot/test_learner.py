@@ -20,7 +20,7 @@ def test_each_head_learns(train, head):
 
 @pytest.mark.parametrize(
     ("name", "dimensions"),
-    [("conv4", 256), ("conv4-tapered", 1024), ("conv4-wide", 2048), ("resnet10", 512), ("resnet12", 640)],
+    [("conv4", 256), ("conv4-tapered", 256), ("conv4-wide", 2048), ("resnet10", 512), ("resnet12", 640)],
 )
 def test_networks_give_their_raw_features_as_unit_vectors(name, dimensions):
     network = NETWORKS[name]().eval()

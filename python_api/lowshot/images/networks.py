@@ -67,14 +67,14 @@ def _make_room_for_centre(layer: UnitVector, weights: dict[str, Tensor], prefix:
         layer.centre = torch.empty_like(weights[prefix + "centre"])
 
 
-def conv4(widths: tuple[int, ...] = (64, 64, 64, 64)) -> nn.Module:
-    """The Conv-4 of Vinyals et al. (2016), with the given number of channels in each block."""
+def conv4(widths: tuple[int, ...] = (64, 64, 64, 64), side: int = 2) -> nn.Module:
+    """The Conv-4 of Vinyals et al. (2016), with the given channels in each block, and maps averaged to `side`."""
     blocks = []
     for inputs, outputs in pairwise((3, *widths)):
         convolution, norm = _convolution_and_norm(inputs, outputs)
         # Pooling comes before batch norm and ReLU, which then have a quarter of the work.
         blocks.append(nn.Sequential(convolution, nn.MaxPool2d(2), norm, nn.ReLU(inplace=True)))
-    return nn.Sequential(*blocks, UnitVector(2))
+    return nn.Sequential(*blocks, UnitVector(side))
 
 
 def resnet10() -> nn.Module:
@@ -99,7 +99,7 @@ def resnet12() -> nn.Module:
 NETWORKS: dict[str, Callable[[], nn.Module]] = {
     "conv4": conv4,
     # The same work as conv4, with less of it on the largest maps, and 3.4 times the weights.
-    "conv4-tapered": lambda: conv4((32, 64, 128, 256)),
+    "conv4-tapered": lambda: conv4((32, 64, 128, 256), side=1),
     "conv4-wide": lambda: conv4((96, 192, 384, 512)),
     "resnet10": resnet10,
     "resnet12": resnet12,

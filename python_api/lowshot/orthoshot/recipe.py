@@ -77,14 +77,13 @@ _CROP_AND_FLIP = ("crop", "flip")
 # In a short run, plain classification learns more from each image than episodes do, and stronger augmentation
 # only slows it. The episode's size and the support's augmentations serve anyone who changes the head.
 _PHOTOS = Recipe(
-    head="linear", batch=64, ways=32, shots=2, queries=2, support=_CROP_AND_FLIP, query=_CROP_AND_FLIP, mirror=True
+    head="softmax", batch=64, ways=32, shots=2, queries=2, support=_CROP_AND_FLIP, query=_CROP_AND_FLIP, mirror=True
 )
 RECIPES = {
     "plain": Recipe(),
     "photos": _PHOTOS,
     "photos-long": replace(
         _PHOTOS,
-        head="softmax",
         batch=256,
         query=(*_CROP_AND_FLIP, "cutmix"),
         task=("rotate",),
