@@ -66,8 +66,9 @@ def train(pictures, few_validations):
 
 
 @pytest.fixture
-def stop_halfway(train):
+def stop_halfway(train, monkeypatch):
     """Trains as `train` does, until a Ctrl-C just after the checkpoint at half of the steps."""
+    monkeypatch.setattr("lowshot.orthoshot.training._SECONDS_BETWEEN_CHECKPOINTS", 0)
     report = Trainer._report
 
     def report_and_stop(trainer, done, *others):

@@ -108,6 +108,17 @@ def test_a_saved_backbone_centres_and_mirrors(train, pictures, tmp_path):
     np.testing.assert_allclose(embed(images, tmp_path / "net", device="cpu").features, expected, atol=1e-4)
 
 
+@pytest.mark.usefixtures("narrow_networks")
+def test_fine_tuning_a_centred_backbone_drops_its_stale_centre_and_resumes(train, stop_halfway, tmp_path):
+    start = train(centre=True, batch=8).last
+    start.save(tmp_path / "start")
+    options = {"backbone": tmp_path / "start", "batch": 8}
+    stop_halfway(**options, checkpoint=tmp_path / "run")
+    tuned = train(**options, checkpoint=tmp_path / "run")
+    assert_same(tuned, train(**options))
+    assert start.weights.keys() - tuned.last.weights.keys() == {"4.centre"}
+
+
 def test_training_without_flips_tells_left_from_right(train, pictures):
     images, _ = pictures([1] * 3)
     for query, tells in (("crop", True), ("crop,flip", False)):
@@ -198,9 +209,13 @@ def test_no_output_replaces_an_input_or_an_image(command, pictures, capsys, outp
 
 TWO_PROCESSES = """
 import os, torch, lowshot
+from lowshot.orthoshot import training, validation
 from lowshot.orthoshot.image_sampling import Sampler
 from lowshot.orthoshot.processes import join_processes
 from lowshot.orthoshot.trainer import Trainer
+
+training._SECONDS_BETWEEN_CHECKPOINTS = 0
+validation._EPISODES = 50
 
 def train(**options):
     options |= dict(backbone="conv4", ways=3, steps=3, max_minutes=60, penalty=1, maxup=2, device="cpu")

@@ -117,7 +117,9 @@ RECIPES = {
 
 def fine_tuning(recipe: Recipe) -> Recipe:
     """Returns `recipe` made gentle, for a pretrained network, which is far from orthogonal and has much to lose."""
-    return replace(recipe, learning_rate=5e-5, penalty=0.0, optimiser="adamw", centre=False, mirror=False)
+    # Unlike a fresh softmax head, cosines do not depend on the scale of the network's features.
+    head = "linear" if recipe.classifies else recipe.head
+    return replace(recipe, head=head, learning_rate=5e-5, penalty=0.0, optimiser="adamw", centre=False, mirror=False)
 
 
 def checked_changes(settings: Mapping[str, Any]) -> dict[str, Any]:

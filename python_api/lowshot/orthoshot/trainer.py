@@ -132,7 +132,7 @@ class Trainer:
         return self.process.agreed(min(1.0, max(share_of_steps, share_of_time)))
 
     def _report(self, done: float, with_validation: bool, verbose: bool) -> None:
-        """Reads the losses, validates if asked, and saves. Nothing else in the loop waits for the device."""
+        """Reads the losses, and validates and saves as due. Nothing else in the loop waits for the device."""
         history = self.history
         history.losses += torch.stack(self._unread_losses).tolist()
         self._unread_losses.clear()
@@ -144,10 +144,10 @@ class Trainer:
             one_shot, five_shots = self._run_validation()
             line += f", validation {one_shot:.1f} / {five_shots:.1f}"
         note(f"{line}, {history.seconds * (1 / done - 1):.0f} s left", verbose)
-        best = {_BEST + name: weight for name, weight in self.best_weights.items()}
-        self.checkpoint.save(
-            {"history": asdict(history)}, training_state(self.step.learner, self.step.optimiser) | best
-        )
+        if done == 1 or self.checkpoint.is_due():
+            state = training_state(self.step.learner, self.step.optimiser)
+            best = {_BEST + name: weight for name, weight in self.best_weights.items()}
+            self.checkpoint.save({"history": asdict(history)}, state | best)
 
     def _run_validation(self) -> list[float]:
         started = time.monotonic()

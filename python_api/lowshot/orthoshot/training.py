@@ -93,7 +93,10 @@ def _load_pretrained(spec: str, size: int | None) -> Backbone:
 def _make_learner(plan: Plan, pretrained: Backbone | None, training: ImageStore, seed: int) -> Learner:
     with seeded(seed):
         network: nn.Module = pretrained.network if pretrained else NETWORKS[plan.backbone]()
-    if plan.recipe.centre and unit_vector_layer(network) is None:
+    last_layer = unit_vector_layer(network)
+    if last_layer is not None:
+        last_layer.centre = None  # A pretrained network's would be stale after one step.
+    elif plan.recipe.centre:
         raise InputError(f"backbone {plan.backbone!r} cannot subtract a centre; use --no-centre")
     size = training.preprocessing.size
     dimensions = raw_features(network.eval(), torch.zeros(1, 3, size, size)).shape[1]

@@ -67,8 +67,8 @@ class Validator:
     def __call__(self, network: nn.Module) -> list[float]:
         """Brings `network`'s centre up to date, and returns the accuracy of prototypes at one shot and at five."""
         last_layer = unit_vector_layer(network)
-        if last_layer is not None:
-            last_layer.centre = self._mean_feature(network) if self.recipe.centre else None
+        if last_layer is not None and self.recipe.centre:
+            last_layer.centre = self._mean_feature(network)
         batches = (self.validation.take(part) for part in _in_parts(np.arange(len(self.validation))))
         features = np.concatenate([run_network(network, pixels, self.preprocessing, self.device) for pixels in batches])
         if not np.isfinite(features).all():
