@@ -134,6 +134,12 @@ def test_test_data_with_other_classes_gives_the_novel_ones(classes):
     assert apart.protocol["novel_classes"] == [6, 7, 8]
 
 
+def test_with_one_base_class_auto_is_prototypes(classes):
+    results = evaluate(*classes([20] * 6), ways=5, tasks=5)
+    assert results.gain("auto", 1) == (0, 0)
+    assert results.notes == ["auto chose prototypes: one base class is too few to learn from."]
+
+
 def test_validation_gets_the_figures_of_evaluate(classes):
     x, y = classes([20] * 6)
     results = evaluate(x, y, base_classes=[], ways=5, tasks=30)

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import torch
 
-from lowshot.data.classes import ClassMemory
+from lowshot.data.classes import ClassMemory, ClassRows
 from lowshot.data.split import Benchmark, Split
 from lowshot.errors import InputError
 from lowshot.evaluation.learners import EstimatorLearner, Learner, MethodLearner, is_estimator
@@ -131,11 +131,15 @@ def _checkpoint_file(folder: Path, name: str) -> Path:
     return folder / (quote(name.replace(":", ","), safe=",=+") + ".checkpoint")
 
 
-def _fit(choice: Choice, split: Split, run: Run, device: torch.device) -> Model | MethodLearner:
-    if split.base_count > 0:
-        training = split.training
-        is_base = torch.ones(len(training), dtype=torch.bool)
-        return fit_model(choice, training, is_base, run, device, calibrated=False)[0]
+def _fit_to_base_classes(choice: Choice, training: ClassRows, run: Run, device: torch.device) -> Model:
+    if choice.name == "auto" and len(training) == 1:
+        prototypes = _fit_to_base_classes(choose_method("prototypes"), training, run, device)
+        return replace(prototypes, reason="one base class is too few to learn from")
+    is_base = torch.ones(len(training), dtype=torch.bool)
+    return fit_model(choice, training, is_base, run, device, calibrated=False)[0]
+
+
+def _without_base_classes(choice: Choice, split: Split, run: Run, device: torch.device) -> Model | MethodLearner:
     if choice.name not in _NEED_NO_BASE:
         return MethodLearner(choice, run.seed, device)
     # A few rows give the features' centre and scale. The model then forgets them.
@@ -200,9 +204,11 @@ def fit_to_base(split: Split, choices: Choices, run: Run, device: torch.device) 
     for name, choice in choices.items():
         if isinstance(choice, EstimatorLearner):
             fitted[name] = choice
-            continue
-        note(f"Fitting {name}", run.verbose)
-        checkpoint = _checkpoint_file(folder, name) if folder else None
-        method = _fit(choice, split, replace(run, checkpoint=checkpoint), device)
-        fitted[name] = competing.narrowed(method) if competing and isinstance(method, Model) else method
+        elif split.base_count == 0:
+            fitted[name] = _without_base_classes(choice, split, run, device)
+        else:
+            note(f"Fitting {name}", run.verbose)
+            checkpoint = _checkpoint_file(folder, name) if folder else None
+            model = _fit_to_base_classes(choice, split.training, replace(run, checkpoint=checkpoint), device)
+            fitted[name] = competing.narrowed(model) if competing else model
     return fitted

@@ -162,8 +162,9 @@ def _predict_in_batches(method: Method, support: Picks, queries: Picks) -> Tenso
         query_points, query_places = _as_points(method, queries)
     query_points = method.normalised(query_points)
 
-    values_in_episode = (support_places[0].numel() + query_places[0].numel()) * support_points.shape[1]
+    values_in_episode = max(support_places[0].numel(), query_places[0].numel()) * support_points.shape[1]
     batch_size = 1 + _VALUES_AT_ONCE[method.device.type] // values_in_episode
+    support_places = support_places.contiguous()
     query_places = query_places.flatten(1)
     distances = torch.empty(*query_places.shape, 2, device=method.device)
     nearest = torch.empty_like(distances, dtype=torch.int64)
