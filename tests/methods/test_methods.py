@@ -119,12 +119,17 @@ def test_training_helps_on_classes_that_it_never_saw(spec, classes):
 
 def test_a_siamese_score_is_the_mean_over_a_classes_rows(data):
     rows = grouped(data.x, data.y)
-    method = fitted("siamese:learning_rate=0.01", rows, episodes=5)
+    method = fitted("siamese:learning_rate=0.01:unit_means=false", rows, episodes=5)
     support = rows.rows()[:12]
     queries = torch.from_numpy(data.queries)
     by_row = updated(method, EpisodeMemory.of(support[:, None], None))(queries)
     by_class = updated(method, EpisodeMemory.of(support.unflatten(0, (4, 3)), None))(queries)
     torch.testing.assert_close(by_class, by_row.unflatten(1, (4, 3)).mean(2))
+
+
+def test_siamese_does_not_favour_a_class_of_one_row(data):
+    predicted = LowShotClassifier("siamese", episodes=5).fit(data.x, data.y).predict(data.queries)
+    assert (predicted == 9).mean() <= (data.truth == 9).mean()
 
 
 def test_maml_differentiates_through_its_steps_to_second_order():

@@ -28,6 +28,8 @@ class Siamese(Method):
         episodes: training steps, each on all support-query pairs of one task.
         learning_rate: Adam's.
         hidden: the width of the network.
+        unit_means: whether to scale each class's mean embedding to length 1. Without that, the more rows a class has,
+            the shorter its mean is, and classes of one row win queries from all others.
     """
 
     trains = True
@@ -35,11 +37,17 @@ class Siamese(Method):
     min_base_classes = 2
 
     def __init__(
-        self, dimensions: int, episodes: EpisodeCount = 1000, learning_rate: Positive = 1e-4, hidden: Count = 256
+        self,
+        dimensions: int,
+        episodes: EpisodeCount = 1000,
+        learning_rate: Positive = 1e-4,
+        hidden: Count = 256,
+        unit_means: bool = True,
     ) -> None:
         super().__init__(dimensions, cosine=True)
         self.episodes = episodes
         self.learning_rate = learning_rate
+        self.unit_means = unit_means
         self.correction = Correction(dimensions, hidden, dimensions)
         self.log_scale = nn.Parameter(torch.tensor(math.log(_INITIAL_SCALE)))
         self.threshold = nn.Parameter(torch.tensor(_INITIAL_THRESHOLD))
@@ -62,7 +70,8 @@ class Siamese(Method):
     def update(self, memory: ClassMemory, changed: Tensor) -> None:
         examples = memory.examples.classes(changed)
         embeddings = examples.mapped(lambda rows: self._embed(self.points(rows)), self.device)
-        self.replace_prototypes(changed, class_prototypes(embeddings, examples.labels.to(self.device), len(examples)))
+        means = class_prototypes(embeddings, examples.labels.to(self.device), len(examples))
+        self.replace_prototypes(changed, self.normalised(means) if self.unit_means else means)
 
     def scores(self, points: Tensor) -> Tensor:
         return self._embed(points) @ self.prototypes.T
