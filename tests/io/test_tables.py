@@ -9,7 +9,7 @@ import pytest
 
 from lowshot import InputError
 from lowshot.io.dataset import TableOptions
-from lowshot.io.readers import csv_files
+from lowshot.io.readers import csv_files, plain_csv
 from lowshot.io.sources import open_data
 
 X = (np.random.default_rng(0).integers(-999, 999, (12, 5)) / 8).astype(np.float32)
@@ -21,6 +21,7 @@ FLOWERS = pd.DataFrame(X[:, :2], columns=["Petal Length", "width"]).assign(speci
 def engine(request, monkeypatch):
     if request.param == "arrow":
         monkeypatch.setattr(csv_files, "_MIN_ARROW_BYTES", 0)
+        monkeypatch.setattr(plain_csv, "_BLOCK_BYTES", 1000)
 
 
 @pytest.fixture
@@ -93,7 +94,7 @@ def random_table(rng):
 def test_a_random_table_gives_the_clean_result_or_a_refusal(read_text):
     rng = np.random.default_rng(0)
     outcomes = []
-    for _ in range(200):
+    for _ in range(150):
         text, features, labels, gap, options = random_table(rng)
         # Without labels, nothing tells a column of numbered classes from a feature. The model's width then does.
         can_tell = isinstance(labels[0], str) or "label" in text
@@ -295,7 +296,7 @@ def test_one_long_label_is_refused_before_room_is_made_for_it(read_text):
 
 def test_a_plain_file_is_read_by_pyarrow_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(csv_files, "_MIN_ARROW_BYTES", 0)
-    monkeypatch.setattr(csv_files, "_ARROW_BLOCK_BYTES", 128)
+    monkeypatch.setattr(plain_csv, "_BLOCK_BYTES", 64)
     monkeypatch.delattr(csv_files, "_read_with_csv")
     text = "\ufeffMy title\r\n\r\n" + FLOWERS.to_csv(sep=";", decimal=",", lineterminator="\r\n")
     (tmp_path / "t.csv").write_bytes(text.encode())

@@ -1,9 +1,9 @@
 """Reads the rows of text tables. Python's csv module defines the result, and pyarrow speeds up large plain files."""
 
 import csv
-import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -17,13 +17,13 @@ from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.io.image_sets import ImageSet, listing
 from lowshot.io.readers.columns import Column, Kind, Rows, Table
 from lowshot.io.readers.csv_layout import Layout, Record, find_layout, split_records
+from lowshot.io.readers.plain_csv import read_plain_csv
 from lowshot.io.readers.request import Request
 from lowshot.io.readers.tables import read_table
 from lowshot.io.text_files import open_text
 
 # A smaller file is read sooner than pyarrow is imported.
 _MIN_ARROW_BYTES = 1 << 20
-_ARROW_BLOCK_BYTES = 1 << 23
 _BATCH_CELLS = 1 << 18
 _COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _HAS_DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+(e[+-]?\d+)?", re.IGNORECASE)
@@ -60,9 +60,13 @@ def _parse(cell: str, decimal_mark: str) -> float | None:
 
 
 def _parse_row(record: Record, row: int, features: Sequence[Column], decimal_mark: str) -> list[float]:
+    cells = [record.cells[column.place] for column in features]
+    joined = "\n".join(cells)
+    if "_" not in joined and (decimal_mark == "." or "." not in joined):
+        with suppress(ValueError):  # Most rows need no look at each cell, and this is several times quicker.
+            return list(map(float, cells if decimal_mark == "." else [cell.replace(",", ".") for cell in cells]))
     values = []
-    for column in features:
-        cell = record.cells[column.place]
+    for cell, column in zip(cells, features, strict=True):
         value = _parse(cell, decimal_mark)
         if value is None:
             content = repr(cell.strip()[:40]) if cell.strip() else "nothing"
@@ -132,61 +136,12 @@ def _read_with_csv(
     return Rows(np.concatenate(blocks), cells, notes)
 
 
-def _read_with_arrow(path: Path, layout: Layout, features: Sequence[Column], others: Sequence[Column]) -> Rows | None:
-    """The same result as `_read_with_csv`, or None if any row is not plain, and that function must read or name it."""
-    import pyarrow
-    import pyarrow.csv
-
-    if layout.cells_per_line < len(layout.columns):
-        return None
-    types = dict.fromkeys(range(layout.cells_per_line), pyarrow.string())
-    for column in features:
-        types[column.place] = pyarrow.bool_() if column.kind is Kind.BOOLEAN else pyarrow.float64()
-    text_places = [place for place, arrow_type in types.items() if arrow_type == pyarrow.string()]
-    read_options = pyarrow.csv.ReadOptions(
-        skip_rows=layout.skipped_lines, column_names=list(map(str, types)), block_size=_ARROW_BLOCK_BYTES
-    )
-    parse_options = pyarrow.csv.ParseOptions(delimiter=layout.separator, ignore_empty_lines=len(layout.columns) > 1)
-    convert_options = pyarrow.csv.ConvertOptions(
-        column_types={str(place): arrow_type for place, arrow_type in types.items()},
-        null_values=[],
-        decimal_point=_decimal_mark(features),
-    )
-    blocks = []
-    cells: list[list[str]] = [[] for _ in others]
-    try:
-        with (
-            pyarrow.OSFile(os.fsencode(path)) as file,
-            pyarrow.csv.open_csv(file, read_options, parse_options, convert_options) as batches,
-        ):
-            for batch in batches:
-                texts = {place: batch.column(place).to_pylist() for place in text_places}
-                if not all(_is_plain(text, place < len(layout.columns)) for place, text in texts.items()):
-                    return None
-                for column, column_cells in zip(others, cells, strict=True):
-                    column_cells += map(str.strip, texts[column.place])
-                block = np.empty((len(features), batch.num_rows), np.float32)
-                for values, column in zip(block, features, strict=True):
-                    values[:] = batch.column(column.place).to_numpy(zero_copy_only=False)
-                blocks.append(np.ascontiguousarray(block.T))
-    except pyarrow.ArrowInvalid:
-        return None
-    return Rows(np.concatenate(blocks), cells)
-
-
-def _is_plain(cells: list[str], is_in_table: bool) -> bool:
-    """pyarrow keeps a quote that follows a space, and lets an unclosed one swallow the rows below."""
-    if not is_in_table:
-        return not any(map(str.strip, cells))
-    return not any("\n" in cell or "\r" in cell or cell.lstrip().startswith('"') for cell in set(cells))
-
-
 def _read_rows(
     path: Path, layout: Layout, features: Sequence[Column], others: Sequence[Column], skip_empty_rows: bool
 ) -> Rows:
     is_large = bool(features) and path.stat().st_size >= _MIN_ARROW_BYTES
     with np.errstate(over="ignore"):  # A number too large for float32 is named later, as infinite.
-        rows = _read_with_arrow(path, layout, features, others) if is_large else None
+        rows = read_plain_csv(path, layout, features, others, _decimal_mark(features)) if is_large else None
         rows = rows or _read_with_csv(path, layout, features, others, skip_empty_rows)
     return rows._replace(notes=[*layout.notes, *rows.notes])
 
