@@ -139,6 +139,7 @@ def test_lists_that_disagree_are_refused():
     Path("part.csv").write_text("file,label\na1.jpg,dog")
     with pytest.raises(InputError, match=r"all\.csv and part\.csv label the images differently"):
         found(".")
+    assert open_data(".").files == [Path("all.csv"), Path("part.csv"), Path()]
 
 
 def test_a_name_that_fits_two_files_is_refused():

@@ -155,6 +155,7 @@ def test_tables_as_people_save_them(separator, header, read_text):
         ("a;b;label\n1,25;2,5;x\n1.200;4,5;y\n", "'1.200'"),
         ("a,b,class,label\n1,2,3,4\n", "could both be the labels; name one with --label-column"),
         ("5,2,0\n3,4,1\n", "no array or column called"),
+        pytest.param("1.5," * 40_000, "more than 32,768 columns", id="too wide"),
         ("a,b,label\n", "no rows of numbers"),
         ("a,b,label\n1,2,x".encode("utf-16"), "save it as UTF-8"),
         ("a,b,label\n1,2,é".encode("latin-1"), "save it as UTF-8"),

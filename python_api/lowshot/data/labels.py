@@ -99,7 +99,9 @@ def as_labels(labels: Any, rows: int) -> np.ndarray:
     if array.shape != (rows,):
         raise InputError(f"labels must have one entry for each of the {rows} feature rows, got shape {array.shape}")
     if array.dtype.kind == "U":
-        return _text_array(array.tolist())
+        texts = array.tolist()
+        is_canonical = all(text == canonical_text(text) and len(text) <= MAX_LABEL_LENGTH for text in set(texts))
+        return array if is_canonical else _text_array(texts)
     if array.dtype.kind in "OST":
         array = _from_objects(array.tolist())
     if array.dtype.kind not in "Uiubf":

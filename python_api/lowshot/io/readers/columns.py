@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Integral
@@ -159,7 +159,7 @@ def find_stated(
     if isinstance(names, str) and not (names and _find(columns, names)):
         names = [name.strip() for name in names.split(",") if name.strip()]
     taken = {label}
-    for name in [names] if isinstance(names, (str, Integral)) else names:
+    for name in [names] if isinstance(names, str) or not isinstance(names, Iterable) else names:
         column = _find(columns, name)
         # New rows need not have the columns that were ignored in the training data.
         if column is None and needs_label and options.feature_columns is None:

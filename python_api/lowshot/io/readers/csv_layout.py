@@ -22,6 +22,7 @@ from lowshot.io.text_files import LABEL_NAMES, NOT_UTF8, open_text, plain_name
 _SEPARATORS = "\t;|,"  # The comma loses a tie, since it may be a decimal mark.
 _COMMENT = "# "  # As np.savetxt starts its header.
 _MAX_LINE_LENGTH = 1 << 22
+_MAX_COLUMNS = 1 << 15
 _MAX_SAMPLE_LENGTH = 1 << 22
 # "target" is left out, since it is a common name for a class too.
 _HEADER_WORDS = set(LABEL_NAMES) - {"target"}
@@ -67,6 +68,8 @@ def _first_lines(path: Path) -> list[str]:
                 raise InputError(NOT_UTF8)
             if len(line) == _MAX_LINE_LENGTH:
                 raise InputError(f"has a line of more than {_MAX_LINE_LENGTH:,} characters")
+            if max(len(line.split()), *map(line.count, _SEPARATORS)) > _MAX_COLUMNS:
+                raise InputError(f"has more than {_MAX_COLUMNS:,} columns")
             lines.append(line)
             length += len(line)
             if length > _MAX_SAMPLE_LENGTH:

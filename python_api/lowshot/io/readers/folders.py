@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from lowshot.errors import InputError, about
 from lowshot.io.image_names import is_image_name
 from lowshot.io.image_sets import ImageSet, listing
 from lowshot.io.predictions import FIRST_COLUMNS
+from lowshot.io.readers.columns import Column, Table
 from lowshot.io.readers.csv_files import open_csv
 from lowshot.io.readers.image_tables import find_image_column, read_image_table
 from lowshot.io.readers.request import Request
@@ -76,29 +78,31 @@ def _class_names(folders: set[tuple[str, ...]]) -> dict[tuple[str, ...], str]:
     return {parts: inner[parts[1:]] for parts in folders}
 
 
-def _read_list(path: Path, request: Request) -> ImageSet | None:
-    """The labelled images that a table in the folder names, or None if it is some other table."""
-    try:
-        table = open_csv(path, request.table)
-        files = find_image_column(table, request)
-    except InputError:
-        return None
-    is_predictions = tuple(column.name for column in table.columns[: len(FIRST_COLUMNS)]) == FIRST_COLUMNS
-    if files is None or is_predictions or len(table.columns) == 1:
-        return None
-    try:
-        with about(path.name):
-            images = read_image_table(table, files, request)
-    except InputError:
-        if request.needs_own_labels:
-            raise
-        return None
-    return None if images.labels is None else images
+def _find_lists(root: Path, names: Sequence[Path], request: Request) -> dict[Path, tuple[Table, Column]]:
+    """The tables directly in the folder that list images, each with its column of files.
+
+    A sample submission and earlier predictions are not among them, since their labels are not true ones.
+    """
+    lists = {}
+    for name in names:
+        if len(name.parts) > 1 or name.suffix.lower() != ".csv" or "submission" in name.name.lower():
+            continue
+        with suppress(InputError):  # Other tables may lie there too.
+            table = open_csv(root / name, request.table)
+            first_names = tuple(column.name for column in table.columns[: len(FIRST_COLUMNS)])
+            if first_names != FIRST_COLUMNS and (files := find_image_column(table, request)):
+                lists[name] = (table, files)
+    return lists
 
 
-def _read_lists(root: Path, paths: Sequence[Path], request: Request) -> ImageSet | None:
+def _read_lists(tables: dict[Path, tuple[Table, Column]], request: Request) -> ImageSet | None:
     """All the labelled lists as one. An image that several of them name counts once."""
-    lists = {path: images for path in paths if (images := _read_list(root / path, request))}
+    lists = {}
+    for name, (table, files) in tables.items():
+        if len(table.columns) > 1:
+            with about(name):
+                lists[name] = read_image_table(table, files, request)
+    lists = {name: images for name, images in lists.items() if images.labels is not None}
     if not lists:
         return None
     first_path, first = next(iter(lists.items()))
@@ -109,8 +113,6 @@ def _read_lists(root: Path, paths: Sequence[Path], request: Request) -> ImageSet
         rows = list(zip(images.sources, images.items, images.labels.tolist(), strict=True))
         disagrees = any(earlier.get(source, label) != label for source, _, label in rows)
         if disagrees or str(images.label_column).lower() != str(first.label_column).lower():
-            if not request.needs_own_labels:
-                return None
             raise InputError(f"{first_path} and {path} label the images differently; give one of them as the data")
         for source, item, label in rows:
             if source not in earlier:
@@ -118,7 +120,7 @@ def _read_lists(root: Path, paths: Sequence[Path], request: Request) -> ImageSet
                 items.append(item)
                 labels.append(label)
         earlier.update((source, label) for source, _, label in rows)
-    return replace(first, sources=sources, items=items, labels=text_labels(labels), files=list(lists))
+    return replace(first, sources=sources, items=items, labels=text_labels(labels))
 
 
 def _with_listed_labels(found: ImageSet, listed: ImageSet, in_list_order: bool) -> ImageSet:
@@ -140,26 +142,26 @@ def _with_listed_labels(found: ImageSet, listed: ImageSet, in_list_order: bool) 
 def read_folder(root: Path, request: Request) -> ImageSet:
     """Every image in a folder or below it.
 
-    Lists in the folder give the labels if it has images/, or has no class folders. A sample submission is never used.
+    Lists in the folder give the labels if it has images/, or has no class folders.
     """
     contents = _walk(root)
     classes = _class_names({path.parts[:-1] for path in contents.images})
     labels = text_labels([classes[path.parts[:-1]] for path in contents.images]) if any(classes.values()) else None
     images = ImageSet([root / path for path in contents.images], list(map(_text, contents.images)), labels)
 
-    tables = [path for path in contents.other_files if len(path.parts) == 1 and path.suffix.lower() == ".csv"]
-    tables = [path for path in tables if "submission" not in path.name.lower()]
     has_images_folder = (root / "images").is_dir()
     has_class_folders = len(set(classes.values()) - {""}) > 1
-    listed = _read_lists(root, tables, request) if has_images_folder or not has_class_folders else None
-    used: set[Path] = set()
-    if listed:
-        images = _with_listed_labels(images, listed, in_list_order=has_images_folder)
-        used = {*listed.sources, *(root / path for path in listed.files)}
+    lists = _find_lists(root, contents.other_files, request) if has_images_folder or not has_class_folders else {}
+    # Where labels are not needed, a faulty list costs only the labels.
+    with nullcontext() if request.needs_own_labels else suppress(InputError):
+        if listed := _read_lists(lists, request):
+            images = _with_listed_labels(images, listed, in_list_order=has_images_folder)
+    list_files = [root / name for name in lists]
+    used = {*images.sources, *list_files}
     other_files = [_text(path) for path in contents.other_files if root / path not in used]
     if not images:
         raise InputError("holds no images" + (f", only {listing(other_files, 3)}" if other_files else ""))
 
     left_out = {"Empty folders": list(map(_text, contents.empty_folders)), "Not images": other_files}
     notes = [f"{what}: {listing(names)}" for what, names in left_out.items() if names]
-    return replace(images, notes=notes, files=[root / path for path in images.files], labels_are_text=True)
+    return replace(images, notes=notes, files=list_files, labels_are_text=True)

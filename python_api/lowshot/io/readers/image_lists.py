@@ -117,4 +117,6 @@ def read_json_list(path: Path, request: Request) -> ImageSet:
         raise
     except (LookupError, TypeError, ValueError) as error:
         raise InputError("needs lists image_names, label_names, and image_labels that index label_names") from error
+    if not names:
+        raise InputError("lists no images")
     return ImageSet(ImageFinder(path).find_all(names, labels), names, labels)
