@@ -77,7 +77,7 @@ def make_classes(counts, dimensions=16, seed=0, separation=1.0):
     return (centres[labels] + rng.normal(size=(len(labels), dimensions)) @ stretch.T).astype(np.float32), labels
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def classes():
     return make_classes
 

@@ -1,4 +1,12 @@
-"""Learn new classes from a few examples."""
+"""Learn new classes from a few examples.
+
+- `LowShotClassifier` is a scikit-learn classifier for features or images, which can grow and be corrected.
+- `evaluate` compares methods, and `lowshot.methods` has what it takes to write one.
+- `embed` turns images into features, and `train_backbone` trains the network that does so.
+- `InputError` is what a mistake in the data or the arguments raises.
+
+The autograd ops are in the package `lowshot_ext`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -26,4 +34,10 @@ def __getattr__(name: str) -> Any:
         return getattr(import_module(_HOMES[name]), name)
     if name == "__version__":
         return import_module("importlib.metadata").version("lowshot")
+    if name == "methods":
+        return import_module("lowshot.methods")
     raise AttributeError(f"module 'lowshot' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "methods"]

@@ -1,96 +1,79 @@
 """The scikit-learn estimator."""
 
+import threading
 import warnings
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
-from torch import Tensor
 
-from lowshot.data.arrays import tensor_of
-from lowshot.data.classes import ClassRows, find_base_classes
-from lowshot.data.labels import encode_labels
 from lowshot.errors import InputError, check_integer
 from lowshot.images.features import backbone_named, read_data
 from lowshot.io.atomic import PathLike
-from lowshot.io.dataset import Dataset
-from lowshot.io.image_sets import listing
-from lowshot.io.text_files import plain_name
-from lowshot.methods.interface import Run
+from lowshot.io.dataset import Dataset, TableOptions
+from lowshot.methods.interface import Method, Run
 from lowshot.methods.registry import choose_method, spell
-from lowshot.model.fitted import Model
-from lowshot.model.fitting import fit_model
-from lowshot.model.held_out_rows import HeldOutRows
-from lowshot.model.model_file import Saved, read_model, write_model
+from lowshot.model import editing
+from lowshot.model.model_file import read_model, write_model
+from lowshot.model.named import NamedModel, Predictions
+from lowshot.model.novelty import DEFAULT_ACCEPT
 from lowshot.runtime.devices import choose_device
 
 if TYPE_CHECKING:
     from lowshot.images.backbone import Backbone
 
-_SCORES_AT_ONCE = 1 << 21
+Columns = str | Sequence[str | int] | None
 
 
-def _warned(source: object, dataset: Dataset) -> Dataset:
+def _warn_of_problems(source: object, dataset: Dataset) -> Dataset:
+    """A `Dataset` that the user passes has already shown them its problems."""
     if dataset.problems and not isinstance(source, Dataset):
         warnings.warn("\n".join(dataset.problems), stacklevel=3)
     return dataset
 
 
-class Predictions(NamedTuple):
-    labels: np.ndarray  # [rows, k], the likeliest first
-    probabilities: np.ndarray  # [rows, k]
-
-
-class Estimate(NamedTuple):
-    """How the model did on training rows that were held out."""
-
-    accuracy: float  # with classes counting equally
-    rows: np.ndarray
-    predicted: np.ndarray
-
-    @classmethod
-    def of(cls, held: HeldOutRows, labels: np.ndarray) -> "Estimate":
-        weights = 1 / held.labels.bincount()[held.labels].double()
-        return cls(
-            (held.hits @ weights / weights.sum()).item(), held.rows.numpy(), labels[held.scores.argmax(1).numpy()]
-        )
-
-
 class LowShotClassifier(ClassifierMixin, BaseEstimator):
-    """A classifier for data in which some classes have only a few examples.
+    """A classifier for data in which some classes have only a few examples. It can grow, and be corrected.
 
-    `X` is features [rows, D] as numpy, pandas or torch; uint8 images; a list of image files; or the path of
-    an image, a folder of class folders, a list of images, or a file of features. `y` may be left out
-    if `X` has labels.
+    Wherever a method takes `X`, it may be features [rows, D] as numpy, pandas or torch; images, as arrays, files or
+    PIL images; the result of `embed` or `read`; or the path of an image, a folder, a list of images, or a file of
+    features. A thread may predict while another changes the model, and gets the old model's answer or the new one's.
 
     Args:
-        method: "auto", or a name from `lowshot.methods.METHODS`. Settings may follow it: "cpaan:head=linear".
+        method: "auto"; a name from `lowshot.methods.METHODS`, which settings may follow, as in "cpaan:head=linear";
+            or a subclass of `lowshot.methods.Method`.
         random_state: the seed. The same seed, data and machine give the same model.
         backbone: for images: "default", "fast", a timm name or a file.
         recipe: CP-AAN's settings, "default" or "paper".
         episodes: how long a method that trains does so, if not its usual number.
         checkpoint: a file that CP-AAN saves its training to, and resumes from if it exists.
         device: "auto", "cpu", "cuda" or "cuda:N".
-        verbose: show progress on standard error.
+        verbose: whether to show progress on standard error.
 
     Attributes:
-        classes_: the labels, sorted. Score columns follow them.
-        base_classes_: the labels that had many rows in `fit`.
-        class_counts_: the rows seen of each class.
-        method_: the method in use, `specification_` the same with its settings, and `reason_` why.
-        estimate_: accuracy on held-out rows in `fit`; None after `load`, or with one row to a class.
-        backbone_: what turns images into this model's features; None if it was fitted to features.
+        estimate_: how the model did on held-out rows in `fit`, and which are likeliest to be misfiled.
+            It is None after `load`, or with one row to a class.
+
+    Example:
+        >>> from sklearn.datasets import load_digits
+        >>> features, digits = load_digits(return_X_y=True)
+        >>> model = LowShotClassifier().fit(features[digits < 3], digits[digits < 3])
+        >>> model.add_classes(features[digits == 7][:5], [7] * 5).classes_.tolist()
+        [0, 1, 2, 7]
+        >>> model.predict(features[digits == 7][5:8]).tolist()
+        [7, 7, 7]
+        >>> model.rename_classes({7: 70}).remove_classes([0]).classes_.tolist()
+        [1, 2, 70]
     """
 
     def __init__(
         self,
-        method: str = "auto",
+        method: str | type[Method] | Method = "auto",
         random_state: int | np.random.RandomState | None = 0,
         *,
         backbone: "PathLike | Backbone | None" = None,
@@ -109,103 +92,330 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         self.device = device
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Classes with many rows become the base classes. Unreadable images are left out, with a warning."""
-        choice, device = choose_method(self.method, self.recipe, self.episodes), choose_device(self.device)
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        label_column: str | int | None = None,
+        ignore_columns: Columns = None,
+        header: bool | None = None,
+    ) -> Self:
+        """Learns the classes. Those with many rows become base classes, which teach it how classes vary.
+
+        Unreadable images are left out, with a warning.
+
+        Args:
+            X: the examples.
+            y: their labels [rows], as text or whole numbers. It may be left out if `X` has labels.
+            label_column: for a table, the column of labels, by name or by number from 0.
+            ignore_columns: for a table, the columns to leave out.
+            header: for a text table, whether a row names the columns.
+
+        Returns:
+            The classifier.
+        """
+        choice = choose_method(self.method, self.recipe, self.episodes)
+        device = choose_device(self.device)
         run = Run(self._seed(), self.verbose, self.checkpoint)
-        dataset = _warned(
-            X, read_data(X, y, backbone_named(self.backbone), self.device, self.verbose, need_labels=True)
+        table = TableOptions(label_column, ignore_columns, header)
+        dataset = read_data(X, y, backbone_named(self.backbone), self.device, self.verbose, True, table)
+        parameters = editing.classifier_parameters(
+            method=self.method if isinstance(self.method, str) else spell(choice.name, choice.settings),
+            random_state=run.seed if isinstance(self.random_state, Integral) else None,
+            recipe=self.recipe,
+            episodes=None if self.episodes is None else int(self.episodes),
         )
-        labels, numbers = encode_labels(dataset.labelled[1])
-        if len(labels) < 2:
-            raise InputError(f"labels name only one class, {labels[0].item()!r}; a classifier needs two")
-        data = ClassRows.group(dataset.features, numbers, len(labels))
-        model, held = fit_model(choice, data, find_base_classes(data.counts), run, device)
-        self._feature_names, self.backbone_ = dataset.columns, dataset.backbone
-        self.estimate_ = Estimate.of(held, labels) if held else None
-        return self._adopt(model, labels)
+        self._fitted, self.estimate_, _ = editing.fit(_warn_of_problems(X, dataset), choice, run, device, parameters)
+        return self
 
-    def read(self, X: Any, y: Any = None, need_labels: bool = False) -> Dataset:
-        """`X` as features, through this model's backbone if it is images."""
-        check_is_fitted(self)
+    def read(
+        self,
+        X: Any,
+        y: Any = None,
+        need_labels: bool = False,
+        *,
+        label_column: str | int | None = None,
+        ignore_columns: Columns = None,
+        header: bool | None = None,
+    ) -> Dataset:
+        """Reads data once, for use as `X` in other calls. Images go through this model's backbone.
 
-        def backbone() -> "Backbone":
-            if self.backbone_ is None:
-                raise InputError("this model was fitted to features, so it cannot take images; embed them first")
-            return self.backbone_
+        Args:
+            X: the data.
+            y: its labels [rows], if it has none of its own.
+            need_labels: whether to refuse data without labels.
+            label_column: for a table, the column of labels, by name or by number from 0.
+            ignore_columns: for a table, the columns to leave out.
+            header: for a text table, whether a row names the columns.
 
-        return read_data(X, y, backbone, self.device, self.verbose, need_labels)
+        Returns:
+            Its `features` [rows, D], `labels`, `items` (each row's file name or number) and `unreadable` images.
+        """
+        table = TableOptions(label_column, ignore_columns, header)
+        return self._named.expects.read(X, y, self.device, self.verbose, need_labels, table)
 
     def add_classes(self, X: Any, y: Any = None) -> Self:
-        """Take in new classes, or more rows of known ones, without the old data and without training."""
-        dataset = _warned(X, self.read(X, y, need_labels=True))
-        features, given = self._features(dataset), dataset.labelled[1]
-        if (given.dtype.kind == "U") != (self._labels.dtype.kind == "U"):
-            raise InputError(
-                f"the model's labels are like {self._labels[0].item()!r}, but these are like {given[0].item()!r}"
-            )
-        labels = np.concatenate([self._labels, np.setdiff1d(given, self._labels)])
-        numbers = np.argsort(labels)[np.searchsorted(encode_labels(labels)[0], given)]
-        return self._adopt(self._model.grown(ClassRows.group(features, numbers, len(labels))), labels)
+        """Takes in new classes, or more rows of known ones. The old data is not needed.
 
-    def decision_function(self, X: Any) -> np.ndarray:
-        """Logits [rows, classes]. With two classes, as scikit-learn has it: the second's less the first's, [rows]."""
-        logits = self._map(X, lambda rows: [self._logits(rows)])[0]
-        return logits[:, 1] - logits[:, 0] if len(self.classes_) == 2 else logits
+        The result is as good as a fit to all the rows. A row or image that its class already has counts once.
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Probabilities [rows, classes], with all classes taken as equally common."""
-        return self._map(X, lambda rows: [self._logits(rows).double().softmax(1)])[0]
+        Args:
+            X: the new examples. For a table that needs options, pass the result of `read`.
+            y: their labels [rows]. It may be left out if `X` has labels.
+
+        Returns:
+            The classifier.
+        """
+        dataset = _warn_of_problems(X, self.read(X, y, need_labels=True))
+        return self._change(lambda named: editing.add(named, dataset, self.verbose))
+
+    def add_unlabelled(self, X: Any) -> Self:
+        """Learns from rows whose classes are not known, which helps classes that have few examples.
+
+        The rows may be uneven among the classes, and may include strangers. Guesses about them never count as labels.
+
+        Args:
+            X: the rows. Any labels that they have are not used.
+
+        Returns:
+            The classifier.
+        """
+        dataset = _warn_of_problems(X, self.read(X))
+        return self._change(lambda named: editing.add_unlabelled(named, dataset))
+
+    def remove_unlabelled(self) -> Self:
+        """Forgets all that `add_unlabelled` has added.
+
+        Returns:
+            The classifier.
+        """
+        return self._change(editing.remove_unlabelled)
+
+    def remove_classes(self, labels: Any) -> Self:
+        """Removes classes, with all that the model has learned from them.
+
+        A method that trains, such as CP-AAN, trains again if a base class goes.
+
+        Args:
+            labels: a list of them, or just one.
+
+        Returns:
+            The classifier.
+        """
+        labels = [labels] if np.isscalar(labels) else list(labels)
+        return self._change(lambda named: editing.remove_classes(named, labels, verbose=self.verbose))
+
+    def rename_classes(self, names: Mapping[Any, Any]) -> Self:
+        """Renames classes, all at once. Renaming a class onto another merges the two.
+
+        Args:
+            names: from old labels to new ones.
+
+        Returns:
+            The classifier.
+        """
+        return self._change(lambda named: editing.rename_classes(named, names, verbose=self.verbose))
+
+    def remove_examples(self, X: Any) -> Self:
+        """Removes single examples, under whatever label the model has them. A class that is left empty goes too.
+
+        Args:
+            X: the same rows, or the same images, as were given before.
+
+        Returns:
+            The classifier.
+        """
+        dataset = _warn_of_problems(X, self.read(X))
+        return self._change(lambda named: editing.remove_examples(named, dataset, self.verbose))
 
     def predict(self, X: Any) -> np.ndarray:
-        def best(rows: Tensor) -> list[Tensor]:
-            scores = self._model.ranking(rows)[:, self._columns]
-            # numpy's argmax is several times quicker than torch's.
-            return [torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)]
+        """Classifies rows. No row's result depends on the others.
 
-        (places,) = self._map(X, best)
-        return self.classes_[places]
+        Args:
+            X: the rows. An unreadable image is an error, since results would not line up.
+
+        Returns:
+            Labels [rows].
+        """
+        return self._named.predict(self._queries(X))
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Gives each class's probability, with all classes taken as equally common.
+
+        Args:
+            X: the rows.
+
+        Returns:
+            [rows, classes], in the order of `classes_`.
+        """
+        return self._named.probabilities(self._queries(X))
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Gives the logits.
+
+        Args:
+            X: the rows.
+
+        Returns:
+            [rows, classes]. With two classes, as scikit-learn has it, [rows]: the second's less the first's.
+        """
+        logits = self._named.logits(self._queries(X))
+        return logits[:, 1] - logits[:, 0] if logits.shape[1] == 2 else logits
 
     def predict_top(self, X: Any, k: int = 1) -> Predictions:
-        """The k likeliest labels and their probabilities, without holding rows x classes."""
-        check_integer("k", k, 1)
+        """Gives the likeliest classes, without holding rows x classes.
 
-        def top(rows: Tensor) -> list[Tensor]:
-            logits = self._logits(rows)
-            _, places = logits.topk(min(k, logits.shape[1])) if k > 1 else logits.max(1, keepdim=True)
-            return [places, logits.softmax(1).gather(1, places)]
+        Args:
+            X: the rows.
+            k: how many classes to give for each.
 
-        places, probabilities = self._map(X, top)
-        return Predictions(self.classes_[places], probabilities)
+        Returns:
+            `labels` and `probabilities`, each [rows, k], the likeliest first.
+        """
+        return self._named.predict_top(self._queries(X), k)
 
-    def is_known(self, X: Any) -> np.ndarray:
-        """False for each row that is far from every class."""
-        return self._map(X, lambda rows: [self._model.is_known(rows)])[0]
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Measures accuracy. Unreadable images are left out, with a warning.
+
+        Args:
+            X: the rows.
+            y: their labels [rows]. It may be left out if `X` has labels.
+            sample_weight: [rows], what each counts for.
+
+        Returns:
+            The share of rows that are predicted rightly, from 0 to 1.
+        """
+        named = self._named
+        dataset = _warn_of_problems(X, self.read(X, y, need_labels=True))
+        return float(np.average(named.predict(dataset) == named.labels_of(dataset), weights=sample_weight))
+
+    def novelty(self, X: Any) -> np.ndarray:
+        """Scores how unlike every class each row is.
+
+        Args:
+            X: the rows.
+
+        Returns:
+            [rows], from 0 to 1: the share of known classes' rows that are expected to look more familiar.
+        """
+        return self._named.novelty(self._queries(X))
+
+    def is_known(self, X: Any, accept: float = DEFAULT_ACCEPT) -> np.ndarray:
+        """Tells rows of the model's classes from strangers. It is `novelty(X) <= accept`.
+
+        Args:
+            X: the rows.
+            accept: the share of known classes' rows to let through. A higher one lets more strangers through too.
+
+        Returns:
+            bool [rows].
+        """
+        return self._named.is_known(self._queries(X), accept)
+
+    def suggest(self, X: Any, count: int = 10) -> np.ndarray:
+        """Chooses the rows that are most worth labelling: typical ones, of which the model knows little.
+
+        Args:
+            X: unlabelled rows.
+            count: how many to choose, up to 5000.
+
+        Returns:
+            Row numbers of `X`, the most useful first. Rows that the model has already, and repeats, are not among them.
+        """
+        return self._named.suggest(self._queries(X), count)
 
     def generate(self, label: Any, count: int) -> np.ndarray:
-        """`count` synthetic feature rows of a known class, from a method that generates, such as CP-AAN."""
-        check_is_fitted(self)
-        check_integer("count", count, 1)
-        which = torch.tensor([label == known for known in self._labels.tolist()])
-        if not which.any():
-            raise InputError(f"label {label!r} is not one of the model's classes")
-        return self._model.generate(which, count)[0].numpy()
+        """Makes synthetic features, with a method that generates, such as CP-AAN.
 
-    def save(self, path: PathLike) -> None:
-        """Write one safetensors file. An existing file is replaced only once the new one is complete."""
-        check_is_fitted(self)
-        kept = {name: getattr(self, name) for name in ("method", "random_state", "recipe", "episodes")}
-        plain = {k: v if isinstance(v, str) else int(v) if isinstance(v, Integral) else None for k, v in kept.items()}
-        write_model(path, Saved(self._model, self._labels, plain, self._feature_names, self.backbone_))
+        Args:
+            label: their class.
+            count: how many rows to make.
+
+        Returns:
+            [count, D].
+        """
+        return self._named.generate(label, count)
+
+    def save(self, path: PathLike, prediction_only: bool = False) -> None:
+        """Writes one safetensors file. An existing file is replaced only once the new one is complete.
+
+        Args:
+            path: the file.
+            prediction_only: whether to leave out the feature rows that the model keeps. It then cannot be changed.
+        """
+        write_model(path, self._named, prediction_only)
 
     @classmethod
     def load(cls, path: PathLike, device: str = "auto") -> Self:
-        target = choose_device(device)
-        saved = read_model(path)
-        loaded = cls(**saved.parameters, backbone=saved.backbone, device=device)
-        loaded._feature_names, loaded.backbone_, loaded.estimate_ = saved.columns, saved.backbone, None
-        model = replace(saved.model, method=saved.model.method.to(target))
-        return loaded._adopt(model, saved.labels)
+        """Reads a file that `save` or a command wrote. Nothing in it is executed.
+
+        Args:
+            path: the file.
+            device: "auto", "cpu", "cuda" or "cuda:N".
+
+        Returns:
+            A fitted classifier.
+        """
+        named = read_model(path, choose_device(device))
+        loaded = cls(**named.parameters, backbone=named.expects.backbone, device=device)
+        loaded._fitted = named
+        loaded.estimate_ = None
+        return loaded
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The labels, sorted. The columns of scores follow them."""
+        return self._named.classes
+
+    @property
+    def class_counts_(self) -> np.ndarray:
+        """The number of labelled rows of each class."""
+        return self._named.counts
+
+    @property
+    def base_classes_(self) -> np.ndarray:
+        """The labels of the classes that had many rows when the method was last fitted."""
+        named = self._named
+        return named.classes[named.is_base]
+
+    @property
+    def method_(self) -> str:
+        """The name of the method in use."""
+        return self._named.model.name
+
+    @property
+    def specification_(self) -> str:
+        """The method with its settings, as it could be given for `method`."""
+        return self._named.specification
+
+    @property
+    def reason_(self) -> str:
+        """Why that method was chosen."""
+        return self._named.model.reason
+
+    @property
+    def backbone_(self) -> "Backbone | None":
+        """What turns images into this model's features, or None if it takes only features."""
+        return self._named.expects.backbone
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of features, D."""
+        return self._named.expects.width
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The names of the features [D]. It exists only if they came from a table with named columns."""
+        columns = self._named.expects.columns
+        if columns is None:
+            raise AttributeError("this classifier was fitted to features without names")
+        return np.array(columns, dtype=object)
+
+    @property
+    def _named(self) -> NamedModel:
+        check_is_fitted(self)
+        return self._fitted
 
     def _seed(self) -> int:
         if self.random_state is None or isinstance(self.random_state, np.random.RandomState):
@@ -213,47 +423,36 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         check_integer("random_state", self.random_state, 0, 2**32 - 1)
         return int(self.random_state)
 
-    def _adopt(self, model: Model, labels: np.ndarray) -> Self:
-        order = np.argsort(labels)
-        self._model, self._labels = model, labels
-        self._columns: Any = slice(None) if (np.diff(order) > 0).all() else torch.from_numpy(order)
-        self.classes_, self.class_counts_ = labels[order], model.memory.counts.numpy()[order]
-        self.base_classes_ = np.sort(labels[model.memory.is_base.numpy()])
-        self.method_, self.reason_, self.n_features_in_ = model.name, model.reason, model.memory.means.shape[1]
-        self.specification_ = spell(model.name, model.method.settings)
+    def _queries(self, X: Any) -> Dataset:
+        dataset = self.read(X)
+        if dataset.unreadable:
+            first_problem = dataset.problems[-len(dataset.unreadable)]
+            raise InputError(f"{first_problem} ({len(dataset.unreadable)} in all)")
+        return dataset
+
+    def _change(self, edit: Callable[[NamedModel], NamedModel]) -> Self:
+        # Changes from two threads take turns, so that neither is lost.
+        with self.__dict__.setdefault("_lock", threading.Lock()):
+            self._fitted = edit(self._named)
         return self
 
-    def _features(self, dataset: Dataset) -> np.ndarray:
-        features, width = dataset.features, self.n_features_in_
-        if features.shape[1] != width:
-            raise InputError(
-                f"X has {features.shape[1]} features, but LowShotClassifier is expecting {width} features as input"
-            )
-        if dataset.backbone and self.backbone_ and dataset.backbone.identity != self.backbone_.identity:
-            raise InputError("these features come from another backbone, or another image size, than the model's")
-        if not (dataset.columns and self._feature_names):
-            return features
-        given, wanted = (list(map(plain_name, names)) for names in (dataset.columns, self._feature_names))
-        if given == wanted:
-            return features
-        places = {name: place for place, name in enumerate(given)}
-        if len(places) < width or places.keys() != set(wanted):
-            raise InputError(f"the table's columns are not the model's: {listing(wanted, 5)}")
-        return features[:, [places[name] for name in wanted]]
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_fitted" in vars(self)
 
-    def _logits(self, rows: Tensor) -> Tensor:
-        return self._model.logits(rows)[:, self._columns]
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds its tensors on the CPU, so that it loads on a machine with no GPU."""
+        state = {name: value for name, value in super().__getstate__().items() if name != "_lock"}
+        if "_fitted" in state:
+            state["_fitted"] = state["_fitted"].to(torch.device("cpu"))
+        return state
 
-    def _map(self, X: Any, function: Callable[[Tensor], list[Tensor]]) -> list[np.ndarray]:
-        """`function`'s results for all rows, a few megabytes at a time."""
-        dataset = self.read(X)
-        if dataset.unreadable:  # results would no longer line up with the input
-            raise InputError(f"{dataset.problems[-len(dataset.unreadable)]} ({len(dataset.unreadable)} in all)")
-        features, results = self._features(dataset), list[np.ndarray]()
-        step = 1 + _SCORES_AT_ONCE // max(len(self.classes_), self.n_features_in_)
-        for first in range(0, len(features), step):
-            parts = [part.numpy(force=True) for part in function(tensor_of(features[first : first + step]))]
-            results = results or [np.empty((len(features), *part.shape[1:]), part.dtype) for part in parts]
-            for result, part in zip(results, parts, strict=True):
-                result[first : first + step] = part
-        return results
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_fitted" not in state:
+            return
+        try:
+            device = choose_device(self.device)
+        except InputError:  # It was fitted on a card that this machine lacks.
+            self.device = "auto"
+            device = choose_device(self.device)
+        self._fitted = self._fitted.to(device)

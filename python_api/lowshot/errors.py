@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from numbers import Integral
 
+_MAX_INTEGER = 2**63 - 1
+
 
 class InputError(ValueError):
     """Bad data, file or argument. The message is one line and names the cause."""
@@ -35,13 +37,15 @@ def images_extra() -> Iterator[None]:
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuses an argument that is not one of some words, and suggests the nearest."""
     if not isinstance(value, str) or value not in choices:
         close = difflib.get_close_matches(str(value).lower(), choices, n=1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}.{hint}")
 
 
-def check_integer(name: str, value: object, least: int, most: int = 2**63 - 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        bound = f"of at least {least}" if most == 2**63 - 1 else f"from {least} to {most}"
-        raise InputError(f"{name} must be a whole number {bound}, got {value!r}")
+def check_integer(name: str, value: object, minimum: int, maximum: int = _MAX_INTEGER) -> None:
+    """Refuses an argument that is not a whole number within bounds."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not minimum <= int(value) <= maximum:
+        bounds = f"of at least {minimum}" if maximum == _MAX_INTEGER else f"from {minimum} to {maximum}"
+        raise InputError(f"{name} must be a whole number {bounds}, got {value!r}")

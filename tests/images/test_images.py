@@ -54,7 +54,7 @@ def test_from_photos_to_predictions(photos, capsys):
     out, err = capsys.readouterr()
     assert "Examples: čáp 1, =1+1 5, 007 12, <script> 12, NA 13" in out
     assert "007/00.png (007) = NA/copy.PNG (NA)" in out
-    assert "for plain prototypes" in out
+    assert "The best simple baseline" in out
     assert [line.split(":")[1].strip() for line in err.splitlines()] == ["empty", "NA/half.png", "NA/none.jpg"]
     assert "<script>" not in Path("report.html").read_text()
     assert "data:image/jpeg" in Path("report.html").read_text()

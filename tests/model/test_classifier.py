@@ -1,5 +1,7 @@
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
@@ -15,7 +17,11 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from lowshot import InputError, LowShotClassifier
-from lowshot.methods.registry import METHOD_NAMES
+from lowshot.data import arrays
+from lowshot.methods.registry import method_names
+from lowshot.model.fitted import Model
+
+METHOD_NAMES = method_names()
 
 every_method = pytest.mark.parametrize("method", METHOD_NAMES)
 
@@ -104,7 +110,7 @@ def test_probabilities_are_calibrated(method, classes):
 
 
 @pytest.mark.parametrize("method", ["auto", "prototypes", "covariance-prior", "cpaan"])
-@pytest.mark.parametrize(("scale", "offset"), [(1e-12, 0), (1e12, 0)])
+@pytest.mark.parametrize(("scale", "offset"), [(1e-12, 0), (1e12, 0), (1, 1000)])
 def test_units_do_not_matter(method, data, scale, offset):
     plain = quick(method).fit(data.x, data.y).predict(data.queries)
     moved = quick(method).fit(data.x * scale + offset, data.y).predict(data.queries * scale + offset)
@@ -248,23 +254,101 @@ def test_named_columns_may_come_in_any_order(data, tmp_path):
     model, queries = LowShotClassifier.load(tmp_path / "model"), pd.DataFrame(data.queries, columns=names)
     queries[names[::-1]].rename(columns=str.lower).to_csv(tmp_path / "queries.csv")
     expected = model.predict(torch.tensor(data.queries))
+    assert model.feature_names_in_.tolist() == names
+    assert not hasattr(quick().fit(data.x, data.y), "feature_names_in_")
     np.testing.assert_array_equal(model.predict(queries[names[::-1]]), expected)
     np.testing.assert_array_equal(model.predict(tmp_path / "queries.csv"), expected)
     with pytest.raises(InputError, match="columns are not the model's"):
         model.predict(queries.rename(columns={"F3": "age"}))
 
 
-@pytest.mark.parametrize("counts", [[40] * 8 + [1] * 4, [5] * 12, [1] * 12])
-def test_strangers_are_unknown(counts, classes):
-    x, y = classes(counts + [0] * 8, dimensions=64, separation=2)
-    queries, truth = classes([30] * 20, dimensions=64, separation=2, seed=1)
-    is_known = quick().fit(x, y).is_known(queries)
-    assert is_known[(truth >= 8) & (truth < 12)].mean() > 0.8
-    assert is_known[truth < 8].mean() > 0.8
-    assert is_known[truth >= 12].mean() < 0.3
-
-
 def test_the_estimate_is_not_flattered_by_few_rows_in_many_dimensions(classes):
     (x, y), (queries, truth) = (classes([n] * 40, 200, seed=n, separation=0.35) for n in (5, 50))
     model = quick().fit(x, y)
-    assert -0.2 < model.estimate_.accuracy - model.score(queries, truth) < 0.03
+    assert model.estimate_.accuracy < model.score(queries, truth)
+    # It measures a model that lacks one row of each class.
+    four_each = np.argsort(y, stable=True)[np.arange(200) % 5 > 0]
+    assert model.estimate_.accuracy == pytest.approx(
+        quick().fit(x[four_each], y[four_each]).score(queries, truth), abs=0.1
+    )
+
+
+def test_score_reads_a_file_and_weighs_rows(data, tmp_path):
+    model = quick().fit(data.x, data.y)
+    np.savez(tmp_path / "test.npz", features=data.queries, labels=data.truth)
+    is_right = model.predict(data.queries) == data.truth
+    assert model.score(tmp_path / "test.npz") == pytest.approx(is_right.mean())
+    assert model.score(data.queries, data.truth, sample_weight=~is_right) == 0
+
+
+def everything_from(data, tmp_path):
+    model = quick().fit(data.x[data.y < 9], data.y[data.y < 9]).add_classes(data.x[data.y == 9], [9])
+    model.add_unlabelled(data.queries).save(tmp_path / "model")
+    model = LowShotClassifier.load(tmp_path / "model")
+    generated = quick("cpaan").fit(data.x, data.y).generate(9, 3)
+    return model.predict_proba(data.queries), model.novelty(data.queries), model.suggest(data.queries, 5), generated
+
+
+@contextmanager
+def default_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_the_callers_torch_state_changes_no_result(data, tmp_path, request):
+    expected = everything_from(data, tmp_path)
+    request.getfixturevalue("reduced_precision")
+    with torch.autocast("cpu"), torch.inference_mode(), default_float64():
+        found = everything_from(data, tmp_path)
+        assert torch.is_autocast_enabled("cpu")
+    np.testing.assert_equal(found, expected)
+
+
+def test_a_prediction_comes_from_one_whole_model(data, monkeypatch):
+    model = quick().fit(data.x, data.y)
+    expected, ranking = model.predict(data.queries), Model.ranking
+
+    def interrupted(self, rows):
+        model.add_classes(data.queries[:1] + 100, [-1])  # This label moves every class's column.
+        return ranking(self, rows)
+
+    monkeypatch.setattr(Model, "ranking", interrupted)
+    np.testing.assert_array_equal(model.predict(data.queries), expected)
+    assert model.classes_[0] == -1
+
+
+def test_no_threads_classes_are_lost(data):
+    model = quick("prototypes").fit(data.x, data.y)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda row: model.add_classes(data.queries[[row]], [100 + row]), range(8)))
+    assert model.classes_[10:].tolist() == list(range(100, 108))
+
+
+def test_a_pickle_from_a_gpu_loads_without_one(data):
+    model = quick().fit(data.x, data.y)
+    expected = model.predict_proba(data.queries)
+    loaded = pickle.loads(pickle.dumps(model.set_params(device="cuda:99")))
+    np.testing.assert_allclose(loaded.predict_proba(data.queries), expected, atol=1e-5)
+
+
+@pytest.fixture(params=["pretended", pytest.param("real", marks=pytest.mark.gpu)])
+def on_a_card(request, monkeypatch):
+    if request.param == "pretended":
+        monkeypatch.setattr(arrays, "stays_on_its_device", torch.is_tensor)
+        return torch.tensor
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return lambda rows: torch.tensor(rows, device="cuda")
+
+
+def test_features_on_a_card_stay_tensors(data, on_a_card):
+    model = quick().fit(on_a_card(data.x), data.y).add_unlabelled(on_a_card(data.queries))
+    model.add_classes(on_a_card(data.queries[:1]), [99]).remove_examples(on_a_card(data.queries[:1]))
+    assert torch.is_tensor(model.read(on_a_card(data.queries)).features)
+    expected = quick().fit(data.x, data.y).add_unlabelled(np.delete(data.queries, 0, 0)).predict(data.queries)
+    assert (model.predict(on_a_card(data.queries)) == expected).mean() > 0.98
+    assert pickle.loads(pickle.dumps(model)).classes_.tolist() == list(range(10))

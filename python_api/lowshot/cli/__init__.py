@@ -3,18 +3,44 @@
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import typer
 
-from lowshot.cli import backbones, demo, evaluate_command, info, models, train_backbone_command
+from lowshot.cli import (
+    backbones,
+    demo,
+    edit_commands,
+    evaluate_command,
+    fit_command,
+    info,
+    predict_commands,
+    train_backbone_command,
+)
 from lowshot.errors import InputError
 
+_COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Classify": [demo.demo, fit_command.fit, predict_commands.predict, predict_commands.score, info.info],
+    "Change a model": [
+        edit_commands.add,
+        predict_commands.suggest,
+        edit_commands.remove,
+        edit_commands.rename,
+        edit_commands.export,
+    ],
+    "Compare methods, and make features": [
+        evaluate_command.evaluate,
+        backbones.embed,
+        train_backbone_command.train_backbone,
+        backbones.save_backbone,
+    ],
+}
+
 app = typer.Typer(help="Learn new classes from a few examples.", add_completion=False, pretty_exceptions_enable=False)
-_FOR_USE = (demo.demo, models.fit, models.add, models.predict, evaluate_command.evaluate)
-for command in (*_FOR_USE, backbones.embed, train_backbone_command.train_backbone, backbones.save_backbone, info.info):
-    app.command()(command)
+for title, commands in _COMMANDS.items():
+    for command in commands:
+        app.command(rich_help_panel=title)(command)
 
 
 def _fail(message: str, status: int) -> int:
@@ -37,6 +63,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    """Runs the command in `sys.argv`, and exits."""
     # A plain kill then unwinds like Ctrl-C, and removes any partial file.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     warnings.formatwarning = lambda message, *_, **__: f"lowshot: {message}\n"

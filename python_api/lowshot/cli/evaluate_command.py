@@ -21,11 +21,6 @@ from lowshot.cli.options import (
 from lowshot.errors import InputError
 
 
-def print_results(results: object) -> None:
-    """Print `results`."""
-    print(results)
-
-
 def _parse_shots(text: str) -> list[int]:
     parts = text.replace(",", " ").split()
     if not parts or not all(part.isdecimal() and int(part) > 0 for part in parts):

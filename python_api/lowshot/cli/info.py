@@ -1,25 +1,66 @@
 """`info`."""
 
 import json
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 
-def info(as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> None:
-    """Show versions, what was compiled, and the backend that each op will use."""
+def _installation() -> dict[str, Any]:
     import lowshot
     from lowshot_ext import build_info
 
-    report = {"lowshot": lowshot.__version__, **build_info()}
+    return {"lowshot": lowshot.__version__, **build_info()}
+
+
+def _model(path: Path) -> dict[str, Any]:
+    from lowshot.model.model_file import read_model
+    from lowshot.runtime.devices import choose_device
+
+    named = read_model(path, choose_device("cpu"))
+    origin = named.expects.origin
+    training = named.training
+    classes = zip(named.classes.tolist(), named.counts.tolist(), named.is_base.tolist(), strict=True)
+    return {
+        "method": named.specification,
+        "features": named.expects.width,
+        "columns": named.expects.columns,
+        "backbone": origin and origin["name"],
+        "image_size": origin and origin["preprocessing"]["size"],
+        "revision": origin and origin.get("revision"),
+        "prediction_only": named.prediction_only,
+        "kept_rows": len(training.examples.rows) if training else len(named.model.memory.example_rows),
+        "unlabelled_rows": len(training.pile) if training else 0,
+        "classes": [{"label": label, "examples": count, "base": is_base} for label, count, is_base in classes],
+    }
+
+
+def _print_facts(facts: dict[str, Any]) -> None:
+    for name, value in facts.items():
+        text = ", ".join(value) if isinstance(value, list) else "none" if value is None else value
+        print(f"{name.replace('_', ' '):18}{text}")
+
+
+def info(
+    model: Annotated[Path | None, Argument(metavar="[MODEL]", help="A model to describe.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show a model's classes and backbone; or, with no model, the versions and the backend that each op will use."""
+    report = _model(model) if model else _installation()
     if as_json:
         print(json.dumps(report, indent=1))
-        return
-    backends = report.pop("backends")
-    for name, value in report.items():
-        print(f"{name.replace('_', ' '):18}{'none' if value is None else value}")
-    print(f"\n{'backend=auto':26}{'cpu':8}cuda")
-    for op, chosen in backends.items():
-        print(f"{op:26}{chosen['cpu']:8}{chosen['cuda']}")
-    if report["gpu"] is None:
-        print("\ntorch finds no GPU here. On a machine with one, auto picks the kernels that load and pass a check.")
+    elif model:
+        classes = report.pop("classes")
+        _print_facts(report)
+        print(f"\nexamples  {'kind':10}class")
+        for entry in classes:
+            print(f"{entry['examples']:8}  {'base' if entry['base'] else 'few-shot':10}{entry['label']}")
+    else:
+        backends = report.pop("backends")
+        _print_facts(report)
+        print(f"\n{'backend=auto':26}{'cpu':8}cuda")
+        for op, chosen in backends.items():
+            print(f"{op:26}{chosen['cpu']:8}{chosen['cuda']}")
+        if report["gpu"] is None:
+            print("\ntorch finds no GPU here. Where there is one, auto picks the kernels that load and pass a check.")

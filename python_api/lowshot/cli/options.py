@@ -19,3 +19,6 @@ Images = Annotated[Path, Argument(metavar="IMAGES", help="Class folders, a CSV o
 LabelColumn = Annotated[str | None, Option(help="For a table: the column of labels, by name or by number from 0.")]
 IgnoreColumns = Annotated[str | None, Option(help="For a table: columns to leave out, such as id,date.")]
 Header = Annotated[bool | None, Option("--header/--no-header", help="For a table: whether a row names the columns.")]
+Unlabelled = Annotated[Path | None, Option(help="Images or features of unknown classes, to learn from as well.")]
+ModelOutput = Annotated[Path, Option("--output", "-o", help="The file to write, which may be MODEL.")]
+Queries = Annotated[Path, Argument(metavar="DATA", help="An image, a folder or list of them, or a file of features.")]

@@ -1,132 +1,215 @@
-"""Rows grouped by class, and what a model remembers of them."""
+"""Rows grouped by class, and what a method remembers of them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lowshot.data.arrays import tensor_of
+from lowshot.data.arrays import Features, tensor_of
 from lowshot_ext import class_prototypes
 
-LEAST_BASE_ROWS = 10
+MIN_BASE_ROWS = 10
+# Version 1 checkpoints of CP-AAN hold a hash of the class means, whose last bits depend on this.
 _CHUNK_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)
 class ClassRows:
-    """A selection of feature rows in class order. Selecting further never copies the features."""
+    """A selection of feature rows in class order. Selecting further never copies the features.
 
-    features: np.ndarray
-    order: Tensor  # row numbers, class by class
+    Attributes:
+        features: [N, D], all the rows that could be selected.
+        order: the selected rows' numbers in `features`, class by class.
+        counts: [classes], how many rows each class has.
+        transform: what is applied to rows as they are read.
+        statistics: what has been computed from these very rows, so that several methods can share it.
+    """
+
+    features: Features
+    order: Tensor
     counts: Tensor
-    transform: Callable[[Tensor], Tensor] | None = None  # applied to rows as they are read
+    transform: Callable[[Tensor], Tensor] | None = None
+    statistics: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
-    def group(cls, features: np.ndarray, classes: np.ndarray | Tensor, count: int) -> "ClassRows":
+    def group(cls, features: Features, classes: np.ndarray | Tensor, count: int) -> "ClassRows":
+        """All rows, by class.
+
+        Args:
+            features: [N, D].
+            classes: [N], each row's class number.
+            count: the number of classes, some of which may have no row.
+        """
         classes = torch.as_tensor(classes)
         return cls(features, classes.argsort(stable=True), classes.bincount(minlength=count))
 
     def __len__(self) -> int:
+        """The number of classes."""
         return len(self.counts)
 
     @property
     def dimensions(self) -> int:
+        """D, the length of a row."""
         return self.features.shape[1]
 
     @cached_property
     def labels(self) -> Tensor:
+        """[rows]: each selected row's class number."""
         return torch.repeat_interleave(self.counts)
 
     @cached_property
     def starts(self) -> Tensor:
+        """[classes]: where each class's rows start."""
         return self.counts.cumsum(0) - self.counts
 
     @property
     def ranks(self) -> Tensor:
-        """Each row's place within its class."""
+        """[rows]: each row's place within its class."""
         return torch.arange(len(self.order)) - self.starts[self.labels]
 
     def where(self, keep: Tensor) -> "ClassRows":
-        """The same classes with fewer rows."""
+        """The same classes with fewer rows.
+
+        Args:
+            keep: bool [rows].
+        """
         return replace(self, order=self.order[keep], counts=self.labels[keep].bincount(minlength=len(self)))
 
     def classes(self, keep: Tensor) -> "ClassRows":
-        """Fewer classes, chosen by a mask."""
+        """Fewer classes.
+
+        Args:
+            keep: bool [classes].
+        """
         return replace(self, order=self.order[keep[self.labels]], counts=self.counts[keep])
 
     def reordered(self, classes: Tensor) -> "ClassRows":
-        """The given classes, numbered in that order."""
+        """Some classes, numbered afresh.
+
+        Args:
+            classes: the class numbers to keep, in their new order.
+        """
         counts = self.counts[classes]
-        shifts = (self.starts[classes] - counts.cumsum(0) + counts).repeat_interleave(counts)
+        new_starts = counts.cumsum(0) - counts
+        shifts = (self.starts[classes] - new_starts).repeat_interleave(counts)
         return replace(self, order=self.order[torch.arange(len(shifts)) + shifts], counts=counts)
 
     def first(self, limit: int | Tensor) -> "ClassRows":
-        """At most `limit` rows of each class."""
+        """The first rows of each class.
+
+        Args:
+            limit: the most to keep, for all classes alike or as [classes].
+        """
         return self.where(self.ranks < (limit[self.labels] if isinstance(limit, Tensor) else limit))
 
     def after(self, limit: Tensor) -> "ClassRows":
+        """The rows that `first` leaves out.
+
+        Args:
+            limit: [classes], how many to skip.
+        """
         return self.where(self.ranks >= limit[self.labels])
 
     def shuffled(self, seed: int) -> "ClassRows":
-        """A random order within each class."""
-        mixed = torch.from_numpy(np.random.default_rng(seed).permutation(len(self.order)))
-        return replace(self, order=self.order[mixed[self.labels[mixed].argsort(stable=True)]])
+        """A random order within each class.
 
-    def rows(self, part: slice | Tensor = slice(None)) -> Tensor:
-        rows = tensor_of(self.features[self.order[part].numpy()]).float()
+        Args:
+            seed: what decides the order.
+        """
+        mixed = torch.from_numpy(np.random.default_rng(seed).permutation(len(self.order)))
+        by_class = self.labels[mixed].argsort(stable=True)
+        return replace(self, order=self.order[mixed[by_class]])
+
+    def _read(self, part: slice | Tensor) -> Tensor:
+        places = self.order[part]
+        chosen = self.features[places if isinstance(self.features, Tensor) else places.numpy()]
+        rows = tensor_of(chosen).float()
         return self.transform(rows) if self.transform else rows
 
+    def rows(self, part: slice | Tensor = slice(None)) -> Tensor:
+        """Rows as float32 [rows, D] on the CPU.
+
+        Args:
+            part: which of the selected rows; by default all.
+        """
+        return self._read(part).cpu()
+
+    def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Rows on the features' own device, and their classes on the CPU, a few megabytes at a time."""
+        step = 1 + _CHUNK_VALUES // self.dimensions
+        for first in range(0, len(self.order), step):
+            part = slice(first, first + step)
+            yield self._read(part), self.labels[part]
+
     def mapped(self, function: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
-        """`function` of every row, as [rows, D], with no second copy on the way."""
-        result, filled = torch.empty(len(self.order), self.dimensions, device=device), 0
+        """A function of every row, as [rows, D], with no second copy on the way.
+
+        Args:
+            function: from [n, D] to [n, D].
+            device: where to apply it, and to keep the result.
+        """
+        result = torch.empty(len(self.order), self.dimensions, device=device)
+        filled = 0
         for rows, _ in self.chunks():
             result[filled : filled + len(rows)] = function(rows.to(device))
             filled += len(rows)
         return result
 
-    def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Rows and their classes, a few megabytes at a time."""
-        step = 1 + _CHUNK_VALUES // self.dimensions
-        for first in range(0, len(self.order), step):
-            yield self.rows(slice(first, first + step)), self.labels[first : first + step]
-
     @cached_property
     def means(self) -> Tensor:
+        """[classes, D] on the CPU. A class with no rows has zeros."""
         sums = torch.zeros(len(self), self.dimensions, dtype=torch.float64)
         for rows, labels in self.chunks():
-            first, counts = int(labels[0]), (labels - labels[0]).bincount()
-            means = class_prototypes(rows, labels - first, len(counts))
+            first = int(labels[0])
+            counts = (labels - first).bincount()
+            means = class_prototypes(rows, (labels - first).to(rows.device), len(counts)).cpu()
             sums[first : first + len(counts)] += means.double() * counts[:, None]
         return (sums / self.counts.clamp(min=1)[:, None]).float()
 
 
 def find_base_classes(counts: Tensor) -> Tensor:
-    """Those with many rows: at least ten, and at least a tenth of what the larger such classes have."""
-    candidates = counts[counts >= LEAST_BASE_ROWS]
+    """A mask of the classes with many rows: at least ten, and at least a tenth of what the larger such classes have."""
+    candidates = counts[counts >= MIN_BASE_ROWS]
     typical = candidates.double().quantile(0.75, interpolation="lower").item() if len(candidates) else 0
-    return counts >= max(LEAST_BASE_ROWS, typical / 10)
+    return counts >= max(MIN_BASE_ROWS, typical / 10)
 
 
 @dataclass(frozen=True)
 class ClassMemory:
-    """All that a model keeps of its training data. Classes stay in the order of their arrival."""
+    """What a method scores classes from. Its rows have been through the method's `prepare`.
+
+    Attributes:
+        means: [classes, D].
+        counts: [classes], the rows behind each mean.
+        is_base: bool [classes], those that the method was fitted to.
+        example_rows: [examples, D], a few rows of each class, for methods that need more than its mean.
+        example_counts: [classes], how many of those each class has.
+    """
 
     means: Tensor
     counts: Tensor
     is_base: Tensor
-    example_rows: Tensor  # a few rows of each class, for methods that need more than its mean
+    example_rows: Tensor
     example_counts: Tensor
 
     @classmethod
     def empty(cls, dimensions: int, is_base: Tensor) -> "ClassMemory":
+        """Classes that have no rows yet.
+
+        Args:
+            dimensions: D.
+            is_base: bool [classes].
+        """
         nothing = torch.zeros(len(is_base), dtype=torch.int64)
         return cls(torch.zeros(len(is_base), dimensions), nothing, is_base, torch.zeros(0, dimensions), nothing)
 
     @property
     def examples(self) -> ClassRows:
+        """`example_rows`, by class."""
         return ClassRows(self.example_rows.numpy(), torch.arange(len(self.example_rows)), self.example_counts)
 
     @property
@@ -135,7 +218,12 @@ class ClassMemory:
         return self
 
     def grown(self, new: ClassRows, examples_per_class: int) -> "ClassMemory":
-        """With more rows. `new` numbers its classes as this memory does, and may go on past them."""
+        """A memory that has more rows.
+
+        Args:
+            new: prepared rows. Their classes are numbered as here, and may go on past the last.
+            examples_per_class: a class's examples are filled up to so many.
+        """
 
         def padded(values: Tensor) -> Tensor:
             return torch.cat([values, values.new_zeros(len(new) - len(values), *values.shape[1:])])
@@ -147,6 +235,48 @@ class ClassMemory:
         rows = torch.cat([self.example_rows, added.rows()])[labels.argsort(stable=True)]
         return ClassMemory(means, counts, padded(self.is_base), rows, labels.bincount(minlength=len(new)))
 
+    def without(self, gone: ClassRows) -> "ClassMemory":
+        """A memory whose means and counts lack some of their rows. Its examples are as they were.
+
+        Args:
+            gone: prepared rows that the classes had.
+        """
+        counts = self.counts - gone.counts
+        shares = gone.counts / counts.clamp(min=1)
+        return replace(self, means=self.means + shares[:, None] * (self.means - gone.means), counts=counts)
+
+    def with_examples(self, examples: ClassRows) -> "ClassMemory":
+        """A memory with other examples.
+
+        Args:
+            examples: prepared rows of the same classes.
+        """
+        return replace(self, example_rows=examples.rows(), example_counts=examples.counts)
+
+    def renumbered(self, numbers: Tensor, count: int) -> "ClassMemory":
+        """A memory whose classes are reordered, merged or dropped.
+
+        Args:
+            numbers: [classes], each one's new number, or -1 to drop it.
+            count: the new number of classes. One that gets no old class is empty.
+        """
+        is_kept = numbers >= 0
+
+        def summed(values: Tensor) -> Tensor:
+            return values.new_zeros(count, *values.shape[1:]).index_add(0, numbers[is_kept], values[is_kept])
+
+        counts = summed(self.counts)
+        shares = self.counts / counts[numbers].clamp(min=1)
+        example_classes = numbers[self.examples.labels]
+        order = example_classes.argsort(stable=True)
+        return ClassMemory(
+            means=summed(self.means * shares[:, None]),
+            counts=counts,
+            is_base=summed(self.is_base.long()) > 0,
+            example_rows=self.example_rows[order[example_classes[order] >= 0]],
+            example_counts=summed(self.example_counts),
+        )
+
 
 @dataclass(frozen=True)
 class EpisodeMemory(ClassMemory):
@@ -156,10 +286,18 @@ class EpisodeMemory(ClassMemory):
 
     @classmethod
     def of(cls, support: Tensor, base: ClassMemory) -> "EpisodeMemory":
-        """From rows [ways, shots, D]."""
-        counts = torch.full((len(support),), support.shape[1])
-        return cls(support.mean(1), counts, counts < 0, support.flatten(0, 1), counts, base)
+        """From the support rows.
+
+        Args:
+            support: prepared rows [ways, shots, D].
+            base: the base classes' memory.
+        """
+        ways, shots, _ = support.shape
+        counts = torch.full((ways,), shots)
+        is_base = torch.zeros(ways, dtype=torch.bool)
+        return cls(support.mean(1), counts, is_base, support.flatten(0, 1), counts, base)
 
     @property
     def teacher(self) -> ClassMemory:
+        """The memory in which to look for base classes."""
         return self.base

@@ -1,87 +1,226 @@
 """Coordinates in which to compare features, fitted to the base classes."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 
 from lowshot.data.classes import ClassRows
+from lowshot_ext import covariance
+
+_ROWS_TO_TRUST_A_VARIANCE = 4
 
 
-def within_class_covariance(data: ClassRows) -> Tensor:
-    """Pooled over classes, in float64."""
-    total = torch.zeros(data.dimensions, data.dimensions, dtype=torch.float64)
+def _residuals(data: ClassRows) -> Iterator[Tensor]:
+    """Each row less its class's mean, a chunk at a time."""
     for rows, labels in data.chunks():
-        residuals = (rows - data.means[labels]).double()
-        total.addmm_(residuals.T, residuals)
-    return total / max(len(data.order) - 1, 1)
+        yield rows - data.means[labels].to(rows.device)
 
 
-def _or_else(*variances: Tensor) -> Tensor:
-    """The first that is not zero: rows may all equal their class mean, or each other."""
+def _first_positive(*variances: Tensor) -> Tensor:
+    """The first that is not zero, or else 1: rows may all equal their class mean, or each other."""
     return next((variance for variance in variances if variance > 0), torch.ones((), dtype=torch.float64))
 
 
+def _column_variances(centre: Tensor, variances: Tensor, rows: int) -> Tensor:
+    """What to standardise each column by, up to a common factor.
+
+    A few rows can agree in a column by chance. Its magnitude then tells its unit better than its variance does.
+    """
+    magnitudes = centre.square() + variances
+    magnitude_share = min(1, _ROWS_TO_TRUST_A_VARIANCE / rows) ** 2
+    blend = magnitudes**magnitude_share * variances ** (1 - magnitude_share)
+    # A column that is constant but for rounding gets the widest scale, so that it counts for least.
+    is_constant = variances <= 1e-12 * magnitudes
+    return blend.where(~is_constant, _first_positive(blend.max()))
+
+
+def _centre_and_unit(data: ClassRows, standardise: bool) -> tuple[Tensor, Tensor]:
+    """The mean row, and the divisor under which rows vary by 1 per dimension within a class. Both are float64."""
+    means = data.means.double()
+    weights = data.counts.double() / data.counts.sum()
+    centre = weights @ means
+    within = sum(chunk.double().square().sum(0).cpu() for chunk in _residuals(data)) / data.counts.sum()
+    between = (means - centre).square()
+    column_variances = torch.ones((), dtype=torch.float64)
+    if standardise:
+        column_variances = _column_variances(centre, within + weights @ between, len(data.order))
+    variance = _first_positive((within / column_variances).mean(), (between / column_variances).mean())
+    return centre, (variance * column_variances).sqrt()
+
+
+@dataclass(frozen=True)
+class _Scatter:
+    """How rows vary, once they are divided by their unit. This is the costly part of a whitened space."""
+
+    span: Tensor  # [D, r] orthonormal axes that hold every centred row, or empty if all D dimensions are used
+    within: Tensor  # [r, r], pooled over the classes
+    between: Tensor  # [r, r], of the class means
+
+    @classmethod
+    def of(cls, data: ClassRows, centre: Tensor, unit: Tensor, quick: bool) -> "_Scatter":
+        means = (data.means.double() - centre) / unit
+        if quick and len(data.order) < data.dimensions:
+            rows = data.rows().double()
+            span = torch.linalg.qr(((rows - centre) / unit).T).Q
+            means = means @ span
+            residuals = (rows - data.means[data.labels]) / unit @ span
+            total = residuals.T @ residuals
+        else:
+            span = torch.empty(0)
+            total = torch.zeros(data.dimensions, data.dimensions, dtype=torch.float64)
+            for chunk in _residuals(data):
+                chunk = chunk if quick else chunk.double()
+                chunk /= unit.to(chunk)
+                # The op centres its rows, and a chunk that ends inside a class has a small mean.
+                offset = chunk.mean(0)
+                total += len(chunk) * covariance(chunk).addr_(offset, offset).cpu().double()
+        within = total / max(len(data.order) - 1, 1)
+        return cls(span, within, torch.cov(means.T).view_as(within))
+
+
 class PlainSpace(nn.Module):
-    """The features as they are, centred, and scaled so that they vary by 1 per dimension within a class."""
+    """The features as they are, centred, and scaled so that they vary by 1 per dimension within a class.
+
+    Args:
+        standardise: whether each column is first divided by its own deviation, for columns in different units.
+    """
 
     centre: Tensor
     unit: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, standardise: bool = False) -> None:
         super().__init__()
+        self.standardise = standardise
         self.register_buffer("centre", torch.empty(0))
         self.register_buffer("unit", torch.empty(0))
 
+    def _shared_centre_and_unit(self, data: ClassRows) -> tuple[Tensor, Tensor]:
+        key = ("centre and unit", self.standardise)
+        if key not in data.statistics:
+            data.statistics[key] = _centre_and_unit(data, self.standardise)
+        return data.statistics[key]
+
     def fit(self, data: ClassRows) -> None:
-        means, weights = data.means.double(), data.counts.double() / data.counts.sum()
-        centre = weights @ means
-        within = sum((rows - data.means[labels]).double().square().sum() for rows, labels in data.chunks())
-        variance = _or_else(within / data.counts.sum() / data.dimensions, (means - centre).square().mean())
-        self.centre, self.unit = centre.to(self.centre), variance.sqrt().to(self.unit)
+        """Fits the space.
+
+        Args:
+            data: prepared rows of two classes or more.
+        """
+        centre, unit = self._shared_centre_and_unit(data)
+        self.centre = centre.to(self.centre)
+        self.unit = unit.to(self.unit)
 
     def forward(self, features: Tensor) -> Tensor:
+        """Points [..., D] in the space.
+
+        Args:
+            features: prepared rows [..., D].
+        """
         return (features - self.centre) / self.unit
 
     def inverse(self, points: Tensor) -> Tensor:
+        """Undoes `forward`.
+
+        Args:
+            points: [..., D].
+        """
         return points * self.unit + self.centre
 
     def prototypes(self, means: Tensor, counts: Tensor) -> Tensor:
-        """The best guess at each class's centre, from the mean of `counts` of its points."""
+        """The best guess at each class's centre, [..., D].
+
+        Args:
+            means: [..., D], the mean of each class's points.
+            counts: [...], how many points that is.
+        """
         return means
 
 
 class WhitenedSpace(PlainSpace):
     """Axes along which classes vary about equally within themselves, with a Gaussian prior on their centres.
 
-    The within-class covariance W gets `ridge` times its own mean eigenvalue r. The prior's covariance is that
-    of the base means, plus `mix` W + `floor` r for the directions that so few means cannot span.
+    Below, W is the within-class covariance, and r its mean eigenvalue.
+
+    Args:
+        ridge: W gets so many r added to it.
+        mix: the prior's covariance is that of the class means, plus `mix` W.
+        floor: it also gets `floor` r, for the directions that so few means cannot span.
+        standardise: as in `PlainSpace`.
+        quick: whether to sum products in float32, and to work in the rows' span when they are fewer than their
+            dimensions. That keeps every distance and angle, but may turn the axes.
     """
 
-    basis: Tensor
-    spread: Tensor  # the prior's variance along each axis, as a multiple of the within-class one
+    span: Tensor  # [D, r], or empty. Outside it the data has no variance, so all directions there are alike.
+    basis: Tensor  # [r, r], from coordinates in the span to the space's axes
+    spread: Tensor  # [r], the prior's variance along each axis, as a multiple of the within-class one
+    outside_scale: Tensor  # what `basis` amounts to outside the span
 
-    def __init__(self, ridge: float = 1.0, mix: float = 0.25, floor: float = 0.1) -> None:
-        super().__init__()
-        self.ridge, self.mix, self.floor = ridge, mix, floor
-        self.register_buffer("basis", torch.empty(0))
-        self.register_buffer("spread", torch.empty(0))
+    def __init__(
+        self,
+        ridge: float = 1.0,
+        mix: float = 0.25,
+        floor: float = 0.1,
+        standardise: bool = False,
+        quick: bool = False,
+    ) -> None:
+        super().__init__(standardise)
+        self.ridge = ridge
+        self.mix = mix
+        self.floor = floor
+        self.quick = quick
+        for name in ("span", "basis", "spread", "outside_scale"):
+            self.register_buffer(name, torch.empty(0))
+
+    def _shared_scatter(self, data: ClassRows) -> _Scatter:
+        key = ("scatter", self.standardise, self.quick)
+        if key not in data.statistics:
+            data.statistics[key] = _Scatter.of(data, *self._shared_centre_and_unit(data), self.quick)
+        return data.statistics[key]
 
     def fit(self, data: ClassRows) -> None:
         super().fit(data)
-        unit, identity = self.unit.item(), torch.eye(data.dimensions, dtype=torch.float64)
-        within = within_class_covariance(data) / unit**2
-        between = torch.cov(data.means.double().T / unit).view_as(within)
-        factor = torch.linalg.cholesky(within + self.ridge * identity).T
+        scatter = self._shared_scatter(data)
+        identity = torch.eye(len(scatter.within), dtype=torch.float64)
+        factor = torch.linalg.cholesky(scatter.within + self.ridge * identity).T
         whiten = torch.linalg.solve_triangular(factor, identity, upper=True)
-        spread, axes = torch.linalg.eigh(whiten.T @ (between + self.mix * within + self.floor * identity) @ whiten)
+        prior = scatter.between + self.mix * scatter.within + self.floor * identity
+        spread, axes = torch.linalg.eigh(whiten.T @ prior @ whiten)
         basis = whiten @ axes
-        basis /= _or_else((within @ basis * basis).sum(0).mean()).sqrt()
-        self.basis, self.spread = basis.to(self.basis).contiguous(), spread.to(self.spread)
+        within_deviation = _first_positive((scatter.within @ basis * basis).sum() / data.dimensions).sqrt()
+
+        self.span = scatter.span.to(self.span).contiguous()
+        self.basis = (basis / within_deviation).to(self.basis).contiguous()
+        self.spread = spread.to(self.spread)
+        self.outside_scale = (self.ridge**-0.5 / within_deviation).to(self.outside_scale)
+
+    def _apply_basis(self, rows: Tensor, basis: Tensor, outside_scale: Tensor) -> Tensor:
+        if not len(self.span):
+            return rows @ basis
+        inside = rows @ self.span
+        return outside_scale * rows + (inside @ basis - outside_scale * inside) @ self.span.T
 
     def forward(self, features: Tensor) -> Tensor:
-        return super().forward(features) @ self.basis
+        return self._apply_basis(super().forward(features), self.basis, self.outside_scale)
 
     def inverse(self, points: Tensor) -> Tensor:
-        return super().inverse(torch.linalg.solve(self.basis, points, left=False))
+        inverse_basis = torch.linalg.inv(self.basis.double()).to(self.basis)
+        return super().inverse(self._apply_basis(points, inverse_basis, 1 / self.outside_scale))
+
+    def folded(self, prototypes: Tensor) -> Tensor:
+        """Directions [C, D] whose product with `features - centre` is that of `prototypes` with the points.
+
+        Args:
+            prototypes: points [C, D].
+        """
+        return self._apply_basis(prototypes, self.basis.T, self.outside_scale) / self.unit
 
     def prototypes(self, means: Tensor, counts: Tensor) -> Tensor:
-        return means * self.spread / (self.spread + 1 / counts[..., None])
+        noise = 1 / counts[..., None]
+        shrinkage = self.spread / (self.spread + noise)
+        if not len(self.span):
+            return means * shrinkage
+        outside_spread = self.floor / self.ridge
+        outside_shrinkage = outside_spread / (outside_spread + noise)
+        return means * outside_shrinkage + (means @ self.span * (shrinkage - outside_shrinkage)) @ self.span.T

@@ -1,12 +1,35 @@
-"""Tells rows of known classes from strangers, by how like the nearest class mean they are."""
+"""Tells rows of known classes from strangers, by their similarity to the nearest class mean.
+
+The mean of a few rows is a poor likeness of its class, so each size of class has thresholds of its own.
+"""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lowshot.data.classes import ClassMemory, ClassRows
 from lowshot.methods.interface import Method
 from lowshot_ext import prototype_logits
+
+DEFAULT_ACCEPT = 0.9
+# The shares of known rows for which thresholds are found. Others lie between these.
+ACCEPT_LEVELS = (0.0, 0.02, *(step / 20 for step in range(1, 19)), 0.925, 0.95, 0.97, 0.98, 0.99, 1.0)
+_LARGEST_GROUP = 5  # Classes of 2^5 rows or more are alike.
+_MIN_OWN_ROWS = 20
+MIN_HELD_OUT_ROWS = 4
+_SOLVER_ROUNDS = 8
+MAX_COMPARED_CLASSES = 1000
+# With one row to a class, nothing can be measured. These are typical squared distances from a known row to the nearest
+# class, on held-out base classes. They are multiples of d, the squared distance between neighbouring classes, or for
+# angles of the fourth root of d.
+_ONE_SHOT_LEVELS = (0.0, 0.1, 0.5, 0.9, 0.99, 1.0)
+_ONE_SHOT_ANGLES = (0.0, 0.85, 1.2, 1.43, 1.6, 2.2)
+_ONE_SHOT_DISTANCES = (0.0, 0.5, 0.72, 0.95, 1.5, 10.0)
 
 
 def anchors(method: Method, means: Tensor) -> Tensor:
@@ -14,25 +37,158 @@ def anchors(method: Method, means: Tensor) -> Tensor:
     return method.normalised(method.points(means))
 
 
-def likeness(method: Method, features: Tensor, class_anchors: Tensor) -> Tensor:
-    """[rows, classes]"""
+def similarity(method: Method, features: Tensor, class_anchors: Tensor) -> Tensor:
+    """[rows, classes]: minus the squared distances."""
     return prototype_logits(anchors(method, method.prepare(features)), class_anchors)
 
 
-def with_and_without(alike: Tensor, labels: Tensor) -> Tensor:
-    """[rows, 2]: each row's best likeness, and its best with its own class held out."""
-    alike = alike.cpu()
-    return torch.stack([alike.amax(1), alike.scatter(1, labels[:, None], -math.inf).amax(1)], 1)
+def class_spread(method: Method, means: Tensor) -> float:
+    """The variance of the classes' anchors. It compares the units of two fits to nearly the same rows."""
+    return max(anchors(method, means[:MAX_COMPARED_CLASSES]).double().var(0).sum().item(), 1e-30)
 
 
-def best_threshold(found: Tensor) -> float:
-    """From `with_and_without`: as many deviations from each kind's mean, and at most three below the known rows'."""
-    (known, stranger), spreads = found.double().mean(0), found.double().std(0, correction=0) + 1e-30
-    # With few classes, one another's rows are a poor sample of strangers.
-    least = known - 3 * spreads[0] - (known - stranger) / len(found) ** 0.5
-    return max(torch.lerp(known, stranger, spreads[0] / spreads.sum()).item(), least.item())
+class SizeGroups(NamedTuple):
+    """Classes by their number of rows: 1, 2 to 3, 4 to 7, and so on."""
+
+    sizes: list[int]  # each group's median, rising
+    of_class: Tensor  # [classes]
+
+    @classmethod
+    def of(cls, counts: Tensor) -> "SizeGroups":
+        octaves = counts.clamp(min=1).double().log2().floor().clamp(max=_LARGEST_GROUP)
+        distinct, of_class = octaves.unique(return_inverse=True)
+        return cls([int(counts[of_class == group].median()) for group in range(len(distinct))], of_class)
 
 
-def threshold_from_strangers(found: Tensor, cosine: bool) -> float:
-    """When each class has one row, only strangers can be sampled. Centring on n rows lowers their cosines by 1 / n."""
-    return found[:, 1].quantile(0.9).item() + cosine * 2 / len(found)
+class Similarities(NamedTuple):
+    """Of held-out rows."""
+
+    groups: Tensor  # [rows], the size group of each row's class
+    own: Tensor  # [rows, groups]: to its own class, or to as much of it as a smaller group has
+    others: Tensor  # [rows, groups]: to the nearest other class in each group
+
+
+def held_out_similarities(
+    method: Method, memory: ClassMemory, reduced: ClassMemory, kept: ClassRows, queries: ClassRows, groups: SizeGroups
+) -> Similarities:
+    """`memory` has the queries. `reduced` and the prepared rows `kept` lack them."""
+    labels = queries.labels
+    query_points = method.points(method.prepare(queries.rows()))
+    points = method.normalised(query_points)
+    centres = method.points(memory.means)
+    class_anchors = method.normalised(centres)
+    to_classes = prototype_logits(points, class_anchors).cpu()
+
+    # A mean of fewer rows is longer, but on average has the same product with a new row. So the product is taken
+    # without the query, and the lengths with it.
+    reduced_centres = method.points(reduced.means[labels])
+    product = (points * reduced_centres).sum(1)
+    if method.cosine:
+        lengths = centres[labels].norm(dim=1)
+        if memory.is_base.sum() < 2:  # The space is fitted to the small classes too, which undoes about half of that.
+            lengths = (lengths * reduced_centres.norm(dim=1)).sqrt()
+        product /= lengths.clamp(min=1e-20)
+    own = 2 * product - points.square().sum(1) - class_anchors[labels].square().sum(1)
+    own = own.cpu()[:, None].repeat(1, len(groups.sizes))
+
+    # The space is centred on the base classes. To play a small class, one of them must first leave that centre.
+    base_counts = memory.counts * memory.is_base
+    shares = (base_counts / (base_counts.sum() - base_counts).clamp(min=1))[labels] * (memory.is_base.sum() >= 2)
+    shifts = shares.to(centres)[:, None] * centres[labels]
+    shifted_points = method.normalised(query_points + shifts)
+    for group, size in enumerate(groups.sizes[:-1]):
+        small_anchors = method.normalised(method.points(kept.first(size).means[labels]) + shifts)
+        to_small = -(shifted_points - small_anchors).square().sum(1).cpu()
+        own[:, group] = to_small.where(groups.of_class[labels] > group, own[:, group])
+    to_classes.scatter_(1, labels[:, None], -math.inf)
+    others = [to_classes[:, groups.of_class == group].amax(1) for group in range(len(groups.sizes))]
+    return Similarities(groups.of_class[labels], own, torch.stack(others, 1))
+
+
+def _threshold_for(level: float, values: np.ndarray, margin: float) -> float:
+    """What a new value from the same source as `values` reaches with chance `level`."""
+    falling = np.concatenate([[values.max() + margin], np.sort(values)[::-1], [values.min() - margin]])
+    return float(np.interp(level, np.linspace(0, 1, len(falling)), falling))
+
+
+def _solve(level: float, samples: Sequence[tuple[np.ndarray, np.ndarray]], margin: float) -> np.ndarray:
+    """Each group's threshold. They depend on each other, since a row that any class accepts is accepted."""
+    thresholds = np.array([_threshold_for(level, own, margin) for own, _ in samples])
+    for _ in range(_SOLVER_ROUNDS if len(samples) > 1 else 1):
+        for group, (own, others) in enumerate(samples):
+            in_group = np.maximum(own, others[:, group])
+            is_accepted_elsewhere = np.delete(others >= thresholds, group, 1).any(1)
+            in_group[is_accepted_elsewhere] = in_group.max()
+            thresholds[group] = _threshold_for(level, in_group, margin)
+    return thresholds
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """The least similarity at which a class accepts a row.
+
+    Attributes:
+        sizes: numbers of rows in a class, rising. Between them, thresholds are linear in 1 / rows.
+        levels: shares of known rows to accept, rising. A version 1 model has only one.
+        table: [sizes, levels].
+        strangers_accepted: the expected share at each level; empty if it could not be measured.
+    """
+
+    sizes: Sequence[int] = (1,)
+    levels: Sequence[float] = (DEFAULT_ACCEPT,)
+    table: Sequence[Sequence[float]] = ((0.0,),)
+    strangers_accepted: Sequence[float] = ()
+
+    @classmethod
+    def from_held_out(cls, found: Similarities, counts: Tensor) -> "Thresholds":
+        """A held-out row plays a stranger when its own class is left out."""
+        row_groups, own, others = (part.numpy().astype(np.float64) for part in found)
+        sizes = SizeGroups.of(counts).sizes
+        samples = []
+        for group in range(len(sizes)):
+            # A group with too few held-out rows borrows from the next larger ones.
+            for last in range(group, len(sizes)):
+                chosen = (row_groups >= group) & (row_groups <= last)
+                if chosen.sum() >= _MIN_OWN_ROWS:
+                    break
+            chosen = chosen if chosen.any() else np.ones_like(chosen)
+            samples.append((own[chosen, group], others[chosen]))
+        # How far past the held-out rows a new one may lie. A few rows can agree by chance, so their spread is not all.
+        margin = max(2 * own.std(), abs(own[:, -1].mean() - others.max(1).mean()) / 2, 1e-30)
+        by_level = np.stack([_solve(level, samples, margin) for level in ACCEPT_LEVELS])
+        by_level = np.minimum.accumulate(by_level)
+        strangers = [float((others >= thresholds).any(1).mean()) for thresholds in by_level]
+        return cls(sizes, ACCEPT_LEVELS, by_level.T.tolist(), strangers)
+
+    @classmethod
+    def from_class_means(cls, method: Method, means: Tensor) -> "Thresholds":
+        """A guess for when no row can be held out. It sees only how far apart the classes are."""
+        class_anchors = anchors(method, means[:MAX_COMPARED_CLASSES])
+        to_others = prototype_logits(class_anchors, class_anchors).fill_diagonal_(-math.inf)
+        distance = -to_others.amax(1).median().item()
+        if method.cosine:
+            row = [-multiple * distance**0.25 for multiple in _ONE_SHOT_ANGLES]
+        else:
+            row = [-multiple * distance for multiple in _ONE_SHOT_DISTANCES]
+        return cls((1,), _ONE_SHOT_LEVELS, [row])
+
+    def by_class(self, counts: Tensor) -> Tensor:
+        """[classes, levels], falling along the levels."""
+        knots = [1 / size for size in reversed(self.sizes)]
+        columns = np.array(self.table)[::-1].T
+        return torch.from_numpy(np.stack([np.interp(1 / counts.numpy(), knots, c) for c in columns], 1)).float()
+
+
+def novelty_scores(similarities: Tensor, by_class: Tensor, levels: Sequence[float]) -> Tensor:
+    """[rows]: the least share of known rows that must be accepted for each row to be.
+
+    Args:
+        similarities: [rows, classes].
+        by_class: from `Thresholds.by_class`.
+        levels: its levels.
+    """
+    distinct, kinds = by_class.unique(dim=0, return_inverse=True)
+    nearest = similarities.new_full((len(similarities), len(distinct)), -math.inf)
+    nearest.scatter_reduce_(1, kinds.expand_as(similarities), similarities, "amax")
+    pairs = zip(nearest.T.numpy(force=True), distinct.numpy(force=True), strict=True)
+    return torch.from_numpy(np.min([np.interp(-found, -thresholds, levels) for found, thresholds in pairs], 0))

@@ -4,101 +4,189 @@ import base64
 import io
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lowshot.classifier import LowShotClassifier
 from lowshot.errors import InputError
 from lowshot.io.atomic import PathLike
 from lowshot.io.dataset import Dataset
 from lowshot.io.image_sets import listing
+from lowshot.model.editing import Fit
+from lowshot.model.estimate import simple_baselines
+from lowshot.model.examples import row_keys
+from lowshot.model.named import NamedModel
+from lowshot.model.novelty import DEFAULT_ACCEPT
 
-_LISTED, _CONFUSIONS, _THUMBNAILS = 30, 10, 6
+if TYPE_CHECKING:
+    from lowshot.reports.page import Page
+
+_MAX_LISTED = 30
+_MAX_SUSPECTS = 10
+_MAX_CONFUSIONS = 10
+_MAX_THUMBNAILS = 6
+_THUMBNAIL_SIZE = 112
 
 
 def conflicting_rows(features: np.ndarray, labels: np.ndarray) -> list[list[int]]:
     """Groups of equal rows that have more than one label."""
-    hashes = np.fromiter((hash(row.tobytes()) for row in features), np.int64, len(features))
-    _, places, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    _, places, counts = np.unique(row_keys(features).numpy(), return_inverse=True, return_counts=True)
     groups = defaultdict(list)
     for row in np.flatnonzero(counts[places] > 1).tolist():
-        groups[features[row].tobytes()].append(row)
+        groups[places[row]].append(row)
     return [rows for rows in groups.values() if len(set(labels[rows].tolist())) > 1]
 
 
+def describe_classes(named: NamedModel) -> str:
+    """How many classes a model has, and the examples of the smallest."""
+    base_count = int(named.is_base.sum())
+    few_shot_count = len(named.classes) - base_count
+    counts = [f"{named.classes[place]} {named.counts[place]}" for place in np.argsort(named.counts, stable=True)]
+    kinds = f"{len(named.classes)} classes, {base_count} base and {few_shot_count} few-shot"
+    return f"{kinds}. Examples: {listing(counts, _MAX_LISTED)}."
+
+
+def describe_unknown(named: NamedModel) -> str:
+    """The rates that `predict --unknown` is expected to have."""
+    thresholds = named.model.thresholds
+    if not thresholds.strangers_accepted:
+        return "The rates of --unknown cannot be measured on this model's examples, so its threshold is a rough guess."
+    strangers = np.interp(DEFAULT_ACCEPT, thresholds.levels, thresholds.strangers_accepted)
+    return (
+        f"--unknown should accept {DEFAULT_ACCEPT:.0%} of these classes' examples, "
+        f"and {strangers:.0%} of strangers that are as like them as they are like each other."
+    )
+
+
 @dataclass
-class Summary:
+class FitSummary:
+    """The data that a model was fitted to, and the outcome."""
+
     data: Dataset
-    model: LowShotClassifier
-    baseline: LowShotClassifier  # plain prototypes on the same rows
+    fit: Fit
+
+    @cached_property
+    def _labels(self) -> np.ndarray:
+        return self.data.labelled[1]
+
+    def _name(self, row: int) -> str:
+        item = self.data.items[row]
+        return item if isinstance(item, str) else f"row {item}"
+
+    def _data_lines(self) -> list[str]:
+        data = self.data
+        lines = []
+        if data.columns:
+            lines.append(f"Features: {len(data.columns)} columns, {listing(data.columns, _MAX_LISTED)}.")
+        if data.label_column is not None:
+            lines.append(f"Labels: column {data.label_column}.")
+        if data.ignored_columns:
+            lines.append(f"Columns left out: {listing(data.ignored_columns, _MAX_LISTED)}.")
+        if data.backbone:
+            counts = f"{data.computed} images embedded, {len(data.features) - data.computed} reused"
+            lines.append(f"Backbone {data.backbone.name} at {data.backbone.preprocessing.size} pixels: {counts}.")
+        if conflicts := conflicting_rows(data.features, self._labels):
+            groups = [" = ".join(f"{self._name(row)} ({self._labels[row]})" for row in rows[:4]) for rows in conflicts]
+            lines.append(f"Duplicates under different labels: {listing(groups)}")
+        return lines
+
+    @cached_property
+    def _suspects(self) -> list[tuple[int, str]]:
+        """The rows likeliest to be misfiled, each with what is wrong. A row that was recognised is not suspected."""
+        estimate = self.fit.estimate
+        if estimate is None:
+            return []
+        doubted_first = estimate.own_probability.argsort(stable=True)
+        is_mistake = estimate.predicted != self._labels[estimate.rows]
+        suspects = []
+        for place in doubted_first[is_mistake[doubted_first]][:_MAX_SUSPECTS]:
+            row = int(estimate.rows[place])
+            doubt = f"{estimate.own_probability[place]:.1%} {self._labels[row]}, looks like {estimate.predicted[place]}"
+            suspects.append((row, doubt))
+        return suspects
+
+    @cached_property
+    def overview(self) -> list[str]:
+        """The classes, the data, the method and how well it does."""
+        named, estimate, held_out = self.fit
+        reason = f": {named.model.reason}" if named.parameters["method"] == "auto" else ""
+        lines = [describe_classes(named), *self._data_lines(), f"Method {named.specification}{reason}."]
+        if estimate is None or held_out is None:
+            lines.append("Accuracy cannot be estimated from one example of each class.")
+        else:
+            baselines = simple_baselines(held_out.folds)
+            best = max(baselines, key=baselines.__getitem__)
+            lines.append(
+                f"Estimated accuracy {estimate.accuracy:.1%}, on {len(estimate.rows)} held-out examples with classes "
+                f"counting equally. The best simple baseline, {best}, gets {baselines[best]:.1%}."
+            )
+        return [*lines, describe_unknown(named)]
 
     def lines(self) -> list[str]:
-        model, (features, labels) = self.model, self.data.labelled
-        base, classes = len(model.base_classes_), len(model.classes_)
-        smallest_first = np.argsort(model.class_counts_, stable=True)
-        counts = [f"{model.classes_[i]} {model.class_counts_[i]}" for i in smallest_first]
-        lines = [f"{classes} classes, {base} base and {classes - base} few-shot. Examples: {listing(counts, _LISTED)}."]
-        if self.data.backbone:
-            backbone, cached = self.data.backbone, len(features) - self.data.computed
-            counted = f"{self.data.computed} images embedded, {cached} reused"
-            lines.append(f"Backbone {backbone.name} at {backbone.preprocessing.size} pixels: {counted}.")
-        if conflicts := conflicting_rows(features, labels):
-            groups = [" = ".join(f"{self.data.items[row]} ({labels[row]})" for row in rows[:4]) for rows in conflicts]
-            lines.append(f"Duplicates under different labels: {listing(groups)}")
-        lines.append(f"Method {model.specification_}" + (f": {model.reason_}." if model.method == "auto" else "."))
-        found, usual = model.estimate_, self.baseline.estimate_
-        if found is None or usual is None:
-            return [*lines, "Accuracy cannot be estimated from one example of each class."]
-        accuracy = f"Estimated accuracy {found.accuracy:.1%}, against {usual.accuracy:.1%} for plain prototypes"
-        return [*lines, f"{accuracy}, on {len(found.rows)} held-out examples with classes counting equally."]
+        """What the command prints."""
+        suspects = [f"  {self._name(row)}: {doubt}" for row, doubt in self._suspects]
+        return [*self.overview, "Likeliest to be misfiled:", *suspects] if suspects else self.overview
 
     def _thumbnails(self, rows: list[int]) -> list[tuple[str, str | None]]:
         """Each row's name, and its image as base64 JPEG if it has one."""
         images = self.data.images
         if images is None:
-            return [(f"row {row}", None) for row in rows]
-        from lowshot.images.decoding import Image, Preprocessing, content, decode
+            return [(self._name(row), None) for row in rows]
+        from PIL import Image
+
+        from lowshot.images.decoding import content, decode
+        from lowshot.images.preprocessing import Preprocessing
 
         def thumbnail(place: int) -> str | None:
             try:
-                Image.fromarray(decode(content(images.sources[place]), Preprocessing(112))).save(
-                    jpeg := io.BytesIO(), "JPEG"
-                )
-            except InputError:  # changed since it was embedded
+                pixels = decode(content(images.sources[place]), Preprocessing(_THUMBNAIL_SIZE))
+            except InputError:  # It has changed since it was embedded.
                 return None
+            jpeg = io.BytesIO()
+            Image.fromarray(pixels).save(jpeg, "JPEG")
             return base64.b64encode(jpeg.getvalue()).decode()
 
         places = images.places_except(self.data.unreadable)[rows]
-        return [(str(images.items[place]), thumbnail(place)) for place in places]
+        return [(self._name(row), thumbnail(place)) for row, place in zip(rows, places, strict=True)]
+
+    def _add_confusions(self, page: "Page", tested: Counter[Any], mistakes: dict[tuple[Any, Any], list[int]]) -> None:
+        text = "Held-out examples that were taken for another class." if mistakes else "None."
+        page.section("Most confused classes", text)
+        commonest_first = sorted(mistakes.items(), key=lambda pair: -len(pair[1]))
+        for (truth, guess), rows in commonest_first[:_MAX_CONFUSIONS]:
+            examples = np.flatnonzero(self._labels == guess)[: _MAX_THUMBNAILS // 2].tolist()
+            caption = f"{truth}, taken for {guess}: {len(rows)} of {tested[truth]}"
+            mistaken = self._thumbnails(rows[:_MAX_THUMBNAILS])
+            page.gallery({caption: mistaken, f"Examples of {guess}": self._thumbnails(examples)})
 
     def write_report(self, path: PathLike, title: str) -> None:
+        """Writes all that as an HTML page, with pictures of the mistakes."""
         from lowshot.reports.page import Page
 
-        page, found, labels = Page(title), self.model.estimate_, self.data.labelled[1]
-        for line in (*self.lines(), *self.data.problems[:_LISTED]):
+        page = Page(title)
+        for line in (*self.overview, *self.data.problems[:_MAX_LISTED]):
             page.text(line)
-        tested, mistakes = Counter[object](), defaultdict(list)
-        if found is not None:
-            for row, truth, guess in zip(
-                found.rows.tolist(), labels[found.rows].tolist(), found.predicted.tolist(), strict=True
-            ):
+        if self._suspects:
+            page.section("Likeliest to be misfiled", "Each has the probability of its own label when it was held out.")
+            ranked = enumerate(self._suspects, 1)
+            page.gallery({f"{rank}. {doubt}": self._thumbnails([row]) for rank, (row, doubt) in ranked})
+
+        named, estimate, _ = self.fit
+        tested: Counter[Any] = Counter()
+        recognised: Counter[Any] = Counter()
+        if estimate is not None:
+            mistakes = defaultdict(list)
+            truths = self._labels[estimate.rows].tolist()
+            for row, truth, guess in zip(estimate.rows.tolist(), truths, estimate.predicted.tolist(), strict=True):
                 tested[truth] += 1
+                recognised[truth] += guess == truth
                 if guess != truth:
                     mistakes[truth, guess].append(row)
-            page.section(
-                "Most confused classes", "Held-out examples that were taken for another class." if mistakes else "None."
-            )
-        for (truth, guess), rows in sorted(mistakes.items(), key=lambda pair: -len(pair[1]))[:_CONFUSIONS]:
-            examples = np.flatnonzero(labels == guess)[:3].tolist()
-            sets = {
-                f"{truth}, taken for {guess}: {len(rows)} of {tested[truth]}": rows[:_THUMBNAILS],
-                f"Examples of {guess}": examples,
-            }
-            page.gallery({caption: self._thumbnails(shown) for caption, shown in sets.items()})
-        wrong = Counter(truth for (truth, _), rows in mistakes.items() for _ in rows)
-        table = (
-            [str(name), str(count), f"{tested[name] - wrong[name]} of {tested[name]}" if tested[name] else ""]
-            for name, count in zip(self.model.classes_.tolist(), self.model.class_counts_, strict=True)
-        )
+            self._add_confusions(page, tested, mistakes)
+        table = [
+            [str(label), str(count), f"{recognised[label]} of {tested[label]}" if tested[label] else ""]
+            for label, count in zip(named.classes.tolist(), named.counts, strict=True)
+        ]
         page.table("Classes", ["class", "examples", "recognised when held out"], table)
         page.write(path)

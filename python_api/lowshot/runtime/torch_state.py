@@ -60,8 +60,9 @@ def standard_torch_state() -> Iterator[None]:
         _process_settings,
         torch.inference_mode(False),
         torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
+        # Autocast clears its cache of weights only at the outermost level, so one nested in these must have no cache.
+        torch.autocast("cpu", enabled=False, cache_enabled=False),
+        torch.autocast("cuda", enabled=False, cache_enabled=False),
     ):
         yield
 
