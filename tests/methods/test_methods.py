@@ -127,9 +127,12 @@ def test_a_siamese_score_is_the_mean_over_a_classes_rows(data):
     torch.testing.assert_close(by_class, by_row.unflatten(1, (4, 3)).mean(2))
 
 
-def test_siamese_does_not_favour_a_class_of_one_row(data):
-    predicted = LowShotClassifier("siamese", episodes=5).fit(data.x, data.y).predict(data.queries)
-    assert (predicted == 9).mean() <= (data.truth == 9).mean()
+def test_unit_means_keep_a_class_of_one_row_from_taking_other_classes_queries(data):
+    def wrongly_taken(spec):
+        predicted = LowShotClassifier(spec, episodes=5).fit(data.x, data.y).predict(data.queries)
+        return ((predicted == 9) & (data.truth != 9)).sum()
+
+    assert wrongly_taken("siamese") < wrongly_taken("siamese:unit_means=false")
 
 
 def test_maml_differentiates_through_its_steps_to_second_order():

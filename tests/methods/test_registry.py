@@ -1,4 +1,6 @@
+import re
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -146,6 +148,13 @@ def test_a_name_never_causes_an_import(name):
         with pytest.raises(InputError):
             look_up(name)
     assert "my_plugin" not in sys.modules
+
+
+def test_the_manuals_example_runs(capsys):
+    page = (Path(__file__).parents[2] / "docs" / "methods.md").read_text()
+    (program,) = re.findall(r"```python\n(.*?)```", page, re.S)
+    exec(program, {"__name__": "__main__"})
+    assert "minkowski:norm=3" in capsys.readouterr().out
 
 
 def test_only_a_class_that_says_so_keeps_means_suffice():

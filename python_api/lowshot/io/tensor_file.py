@@ -40,11 +40,6 @@ def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
 
-def check_same_run(path: PathLike, description: dict[str, Any], identity: str) -> None:
-    if description["identity"] != identity:
-        raise InputError(f"{path}: is a checkpoint for other data, settings or seed; delete it or name another")
-
-
 @contextmanager
 def assembling(path: PathLike) -> Iterator[None]:
     """Goes around building objects from the file at `path`, and reports a failure as damage to that file."""

@@ -75,7 +75,7 @@ class Method(nn.Module):
 
     Args:
         dimensions: the number of features, D.
-        space: the coordinates in which to compare features. The default centres and scales them.
+        space: the coordinates in which to compare features, an affine map of them. The default centres and scales them.
         cosine: whether to compare by angle, and not by distance.
 
     Attributes:
@@ -261,6 +261,8 @@ class Method(nn.Module):
 
     def prototypes_of(self, support: Tensor) -> Tensor:
         """Does `update`'s work for many episodes at once, where `means_suffice`.
+
+        It is only a shortcut, so an override must agree with `update`. To change a method, override that.
 
         Args:
             support: points [..., shots, D].
