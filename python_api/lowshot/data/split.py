@@ -24,12 +24,12 @@ class Benchmark:
     Attributes:
         shots: for each trial, the novel classes' rows. The first K of a class are its K shots.
         training: every base class that methods train on, including those that do not compete with the novel ones.
-        competing: for each base class of the split, its number in `training`.
+        split_numbers: for each class of `training`, its number in the split, or -1 if it does not compete.
     """
 
     shots: tuple[ClassRows, ...]
     training: ClassRows
-    competing: Tensor
+    split_numbers: Tensor
 
 
 @dataclass(frozen=True)

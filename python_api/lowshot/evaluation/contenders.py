@@ -17,6 +17,7 @@ from lowshot.methods.interface import Method, Run
 from lowshot.methods.registry import Choice, choose_method, method_names
 from lowshot.model.fitted import Model
 from lowshot.model.fitting import fit_model
+from lowshot.model.growth import renumbered_model
 from lowshot.runtime.progress import note
 
 # Moving and scaling the features changes nothing for these, so they can be fitted to novel rows with no leak.
@@ -154,13 +155,12 @@ class _CompetingClasses:
 
     def __init__(self, split: Split, benchmark: Benchmark) -> None:
         self.rows = split.pool.classes(split.is_base)
-        self.numbers = benchmark.competing
-        self.every_class = torch.ones(len(self.rows), dtype=torch.bool)
+        self.numbers = benchmark.split_numbers
         # On ImageNet the rows take 500 MB, so the methods that take them as they are share one copy.
         self.plain_memory: ClassMemory | None = None
 
     def _memory(self, method: Method) -> ClassMemory:
-        empty = ClassMemory.empty(self.rows.dimensions, self.every_class)
+        empty = ClassMemory.empty(self.rows.dimensions, torch.ones(len(self.rows), dtype=torch.bool))
         prepared = method.prepared(self.rows)
         all_rows = int(self.rows.counts.max())
         if not method.keeps_rows:
@@ -172,14 +172,8 @@ class _CompetingClasses:
         return self.plain_memory
 
     def narrowed(self, model: Model) -> Model:
-        method = model.method.copy()
-        for name in method.base_class_buffers:
-            buffer = getattr(method, name)
-            if len(buffer):
-                setattr(method, name, buffer[self.numbers])
-        memory = self._memory(method)
-        method.update(memory, self.every_class)
-        return replace(model, method=method, memory=memory)
+        """`model`, which knows every training class, as a model of the split's base classes."""
+        return renumbered_model(model, self.numbers, len(self.rows)).with_memory(self._memory(model.method))
 
 
 @torch.no_grad()

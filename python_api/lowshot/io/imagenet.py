@@ -126,6 +126,7 @@ def imagenet_split(files: BenchmarkFiles, part: int, data: LabelledRows, test: L
         with about(path):
             rows = _read_shots(path, labels, lists.novel, label_of[lists.novel], shots)
         trials.append(ClassRows(features, torch.from_numpy(rows.ravel()), shot_counts))
-    competing = torch.from_numpy(np.searchsorted(lists.training, lists.base))
-    benchmark = Benchmark(tuple(trials), training, competing)
+    split_numbers = np.full(len(lists.training), -1)
+    split_numbers[np.searchsorted(lists.training, lists.base)] = np.arange(len(lists.base))
+    benchmark = Benchmark(tuple(trials), training, torch.from_numpy(split_numbers))
     return Split(names, len(lists.base), pool, queries, has_test_queries=True, benchmark=benchmark)
