@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CPP_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+# Tests run side by side, so each takes one thread unless it asks for more, and idle threads must not spin.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest
 
-.PHONY: setup demo test lint bench sanitize gpu-check
+.PHONY: setup demo test test-slow lint format bench sanitize gpu-check
 
 setup: .venv/installed
 
@@ -9,13 +12,22 @@ demo: setup
 	$(BIN)/lowshot demo
 
 test: setup
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) -m 'not slow and not sanitizers' --numprocesses 2 --dist worksteal
+
+# An install, compilations for other cards, the thread simulator, Inductor, and a rehearsal of gpu-check.
+test-slow: setup
+	$(PYTEST) -m slow
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+format: setup
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CPP_FILES)
 
 bench: setup
 	$(BIN)/pytest benchmarks --quiet --benchmark-quiet $(ARGS)
@@ -29,5 +41,5 @@ gpu-check:
 
 .venv/installed: pyproject.toml setup.py $(shell find csrc -type f)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install $(PIP_FLAGS) --editable '.[dev]'
 	touch $@

@@ -79,12 +79,16 @@ def architecture_flags(numbers: list[int]) -> list[str]:
 
     The newest PTX is kept too, and the driver compiles it for cards that have no machine code here.
     """
-    older, blackwell = [n for n in numbers if n < BLACKWELL], [n for n in numbers if n >= BLACKWELL]
+    older = [number for number in numbers if number < BLACKWELL]
+    blackwell = [number for number in numbers if number >= BLACKWELL]
     flags = []
     for virtual, group in ((numbers[0], older), (BLACKWELL, blackwell)):
-        if group:
-            codes = [f"sm_{number}" for number in group] + [f"compute_{virtual}"] * (numbers[-1] in group)
-            flags.append(f"-gencode=arch=compute_{virtual},code=[{','.join(codes)}]")
+        if not group:
+            continue
+        codes = [f"sm_{number}" for number in group]
+        if numbers[-1] in group:
+            codes.append(f"compute_{virtual}")
+        flags.append(f"-gencode=arch=compute_{virtual},code=[{','.join(codes)}]")
     return flags
 
 
@@ -107,10 +111,12 @@ def ninja_rule(output: Path, inputs: list[Path], command: list[str]) -> str:
 
 
 def build_plan(library: Path, nvcc: str | None) -> str:
+    """The text of build.ninja. Files whose names end in cpu.cpp are compiled once for each instruction set."""
     extra = [*openmp_flags(), *shlex.split(os.environ.get("CXXFLAGS", ""))]
     digest = runpy.run_path(str(ROOT / "lowshot_ext" / "_digest.py"))["source_digest"](CSRC)
-    python = ["-Os", "-isystem", pybind11.get_include(), "-isystem", sysconfig.get_paths()["include"]]
-    rules, objects = [], []
+    binding_flags = ["-Os", "-isystem", pybind11.get_include(), "-isystem", sysconfig.get_paths()["include"]]
+    rules = []
+    objects = []
 
     def add(source: Path, variant: str, command: list[str]) -> None:
         objects.append(Path("-".join([*source.relative_to(CSRC).with_suffix("").parts, variant]) + ".o"))
@@ -121,7 +127,7 @@ def build_plan(library: Path, nvcc: str | None) -> str:
     if nvcc:
         numbers = architectures(nvcc)
         names = ", ".join(f"sm_{number}" for number in numbers)
-        python += ["-DLOWSHOT_WITH_CUDA", f'-DLOWSHOT_CUDA_ARCHITECTURES="{names}"']
+        binding_flags += ["-DLOWSHOT_WITH_CUDA", f'-DLOWSHOT_CUDA_ARCHITECTURES="{names}"']
         cuda_flags = [*NVCC_FLAGS, *architecture_flags(numbers), *shlex.split(os.environ.get("NVCCFLAGS", ""))]
         for source in sorted(CSRC.rglob("*.cu")):
             add(source, "cuda", [nvcc, *cuda_flags])
@@ -129,7 +135,7 @@ def build_plan(library: Path, nvcc: str | None) -> str:
         host_sources -= set(CSRC.rglob("gpu/*.cpp"))
     for source in sorted(host_sources):
         stamp = [f'-DLOWSHOT_SOURCE_DIGEST="{digest}"'] if source.name == "module.cpp" else []
-        add(source, "host", [*COMPILER, *COMMON_FLAGS, *python, *stamp, *extra])
+        add(source, "host", [*COMPILER, *COMMON_FLAGS, *binding_flags, *stamp, *extra])
     for name, flags in INSTRUCTION_SETS.items():
         for source in kernels:
             add(source, name, [*COMPILER, *COMMON_FLAGS, *flags, f"-DLOWSHOT_ISA={name}", *extra])
@@ -157,10 +163,12 @@ class NinjaBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         if not shutil.which(COMPILER[0]):
             sys.exit(f"lowshot needs a C++17 compiler, and '{COMPILER[0]}' was not found. Install g++ or set CXX.")
-        work, target = Path(self.build_temp), Path(self.get_ext_fullpath(ext.name))
+        work = Path(self.build_temp)
+        target = Path(self.get_ext_fullpath(ext.name))
         work.mkdir(parents=True, exist_ok=True)
         target.parent.mkdir(parents=True, exist_ok=True)
-        ninja, nvcc = shutil.which("ninja") or str(Path(sys.executable).with_name("ninja")), find_nvcc()
+        ninja = shutil.which("ninja") or str(Path(sys.executable).with_name("ninja"))
+        nvcc = find_nvcc()
 
         def builds(nvcc: str | None) -> bool:
             (work / "build.ninja").write_text(build_plan(Path(target.name), nvcc))

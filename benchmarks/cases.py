@@ -73,7 +73,8 @@ def with_backward(function: Callable[..., Tensor], inputs: Sequence[Any]) -> Cal
 
 def random_sizes(seed: str, fits: Callable[..., bool], *ranges: tuple[int, int]) -> Iterator[tuple[int, ...]]:
     """SWEEP_SHAPES tuples of log-uniform sizes that are small enough to time."""
-    generator, found = random.Random(seed), 0
+    generator = random.Random(seed)
+    found = 0
     while found < SWEEP_SHAPES:
         sizes = tuple(round(low * (high / low) ** generator.random()) for low, high in ranges)
         if fits(*sizes):

@@ -14,7 +14,8 @@ OPS = ("covariance_distance", "covariance_distance_to", "orthogonality_penalty",
 def main(results: str, picture: str) -> None:
     found = json.loads(Path(results).read_text())
     figure = Figure((9, 7.5), layout="constrained")
-    axes, names = figure.subplots(), []
+    axes = figure.subplots()
+    names = []
     for op in OPS:
         rows = [row for row in found["rows"] if (row["suite"], row["op"]) == ("main", op)]
         bars = axes.barh(

@@ -42,7 +42,8 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    option, chosen = metafunc.config.option, []
+    option = metafunc.config.option
+    chosen = []
     for case in metafunc.definition.get_closest_marker("cases").args[0]:
         if case.suite in option.suite.split(",") and option.device in case.devices:
             ways = [way for way in case.ways(option.device) if not (option.no_compile and way.startswith("compiled"))]

@@ -19,7 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 560
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-# The least speed-up on an H100: the op, words in the work's name, words in the baseline's name, and the ratio.
+# The minimum speed-up on an H100: the op, words in the work's name, words in the baseline's name, and the ratio.
 TARGETS = [
     ("orthogonality_penalty", "640 x 640", "conv2d", 3),
     ("orthogonality_penalty", "ResNet-12", "", 6),
@@ -36,11 +36,15 @@ class Steps:
     """Runs commands against one deadline, and goes on after a failure so that one run shows all of them."""
 
     def __init__(self, site: Path) -> None:
-        self.deadline, self.outcomes = time.monotonic() + SECONDS, {}
-        self.variables = os.environ | {"PYTHONPATH": str(site), "PYTHONUNBUFFERED": "1"}
+        self.deadline = time.monotonic() + SECONDS
+        self.outcomes = {}
+        search_path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+        self.variables = os.environ | {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"}
 
     def run(self, name: str, *command: object, share: float = 1.0, **variables: str) -> bool:
-        start, words = time.monotonic(), list(map(str, command))
+        """Whether the command passed. It may take `share` of the time that is left."""
+        start = time.monotonic()
+        words = list(map(str, command))
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         with subprocess.Popen(words, cwd=ROOT, env=self.variables | variables, **options) as process:
             try:
@@ -56,12 +60,13 @@ class Steps:
 
 def missed_targets(rows: list[dict]) -> list[str]:
     missed = []
-    for op, work, baseline, least in TARGETS:
+    for op, work, baseline, target in TARGETS:
         for row in rows:
             peers = [found["ms"] for way, found in row["baselines"].items() if baseline in way]
             if op in row["op"] and row["work"].startswith(work) and peers:
                 ratio = min(peers) / row["ours"]["lowshot"]["ms"]
-                missed += [f"{row['op']}, {row['work']}: {ratio:.2f}x, under {least}x"] * (ratio < least)
+                if ratio < target:
+                    missed.append(f"{row['op']}, {row['work']}: {ratio:.2f}x, under {target}x")
     return missed
 
 
@@ -83,18 +88,26 @@ def sanitize(steps: Steps, tool: str, device: str) -> None:
 def check(steps: Steps, timings: Path, device: str, features: str | None) -> None:
     is_real = device == "cuda"
     has_workers = is_real and importlib.util.find_spec("xdist")
-    spread = ["-n", max(1, min(8, (os.cpu_count() or 1) // 2)), "--dist=worksteal"] if has_workers else []
-    chosen = "cuda or on_device or launches" if is_real else "gradcheck and kernel and covariance"
-    tests = ["tests/ops", "tests/gpu/test_on_device.py", "tests/gpu/test_launches.py", "-k", chosen]
-    options = ["--benchmark-quiet", "--device", device, *[f"--features={features}"] * bool(features)]
+    spread = ["-n", max(1, min(6, (os.cpu_count() or 1) // 3)), "--dist=worksteal"] if has_workers else []
+    op_tests = ["tests/ops", "tests/gpu/test_launches.py", "-k", "cuda or launches"]
+    if not is_real:
+        op_tests = ["tests/ops/test_drop_in.py", "-k", "gradcheck and kernel and covariance"]
+    # Tests of the ops and of the library that only a GPU can run. In a rehearsal they are collected and skipped.
+    gpu_tests = ["tests", "-m", "gpu"]
+    options = ["--benchmark-quiet", "--device", device]
+    if features:
+        options.append(f"--features={features}")
     # The backbones' benchmark needs the hub.
     main = ["benchmarks", "--ignore=benchmarks/test_backbones.py", "--suite=main" if is_real else "--suite=rehearsal"]
     sweep = ["benchmarks/test_prototypes.py", "--suite=sweep"]
 
     # Nothing is timed yet, so these can share the machine.
     alone = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    with ThreadPoolExecutor(5 if is_real else 1) as pool:
-        jobs = [pool.submit(steps.run, "tests", *PYTEST, *spread, "--maxfail=20", *tests, share=0.5, **alone)]
+    with ThreadPoolExecutor(6 if is_real else 1) as pool:
+        jobs = [
+            pool.submit(steps.run, name, *PYTEST, *spread, "--maxfail=20", *tests, share=0.5, **alone)
+            for name, tests in (("op tests", op_tests), ("GPU tests", gpu_tests))
+        ]
         jobs += [pool.submit(sanitize, steps, tool, device) for tool in ("memcheck", "racecheck")]
         if has_workers:
             compiling = [*PYTEST, *options, "--only-compile"]
@@ -112,10 +125,9 @@ def check(steps: Steps, timings: Path, device: str, features: str | None) -> Non
 def commit() -> str | None:
     """The checkout's commit, marked if it has changes."""
     command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-    found = (
-        subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False) if shutil.which("git") else None
-    )
-    return found.stdout.strip() or None if found else None
+    if not shutil.which("git"):
+        return None
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False).stdout.strip() or None
 
 
 def main() -> int:
@@ -129,7 +141,8 @@ def main() -> int:
     if not options.rehearse and not torch.cuda.is_available():
         sys.exit("gpu-check: torch finds no CUDA GPU")
     work = (options.rehearse or ROOT / "build" / "gpu-check").resolve()
-    site, timings = work / "site", work / "timings.json"
+    site = work / "site"
+    timings = work / "timings.json"
     shutil.rmtree(site, ignore_errors=True)
     timings.unlink(missing_ok=True)
     steps = Steps(site)

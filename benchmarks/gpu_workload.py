@@ -9,7 +9,8 @@ from lowshot_ext import _sizing
 
 
 def prototype_ops(leaf, labels):
-    queries, native = leaf(2, 67, 35), {"backend": "native"}
+    queries = leaf(2, 67, 35)
+    native = {"backend": "native"}
     yield ext.class_prototypes(queries, labels, 19, **native)
     # Queries that are their own prototypes make close pairs.
     yield ext.prototype_cross_entropy(queries, queries[:, :19] + 0.01, labels, leaf(), **native)

@@ -71,7 +71,9 @@ def machine(device: str) -> dict[str, Any]:
 
 def default_path(about: dict[str, Any], folder: Path | None = None) -> Path:
     # Virtual machines give one name to several generations of processor.
-    name = about["device"] + f" {about['instruction_set']}" * (about["device"] == about["processor"])
+    name = about["device"]
+    if name == about["processor"]:
+        name += f" {about['instruction_set']}"
     slug = re.sub(r"[^a-z0-9.]+", "-", re.sub(r"\(\w+\)", "", name.lower())).strip("-")
     return (folder or Path(__file__).parent / "results") / f"{slug}.json"
 

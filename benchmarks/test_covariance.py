@@ -59,7 +59,8 @@ def norm(count, dimensions, suite="main"):
         return [(a + a.mT).to(setting.device).requires_grad_()]
 
     others = {"eigvalsh": baselines.ky_fan_eigvalsh} | ({"CuPy eigh": baselines.ky_fan_cupy} if HAS_CUPY else {})
-    work, compiled = f"{count} random matrices, D = {dimensions}", ["eigvalsh"] * (suite == "sweep")
+    work = f"{count} random matrices, D = {dimensions}"
+    compiled = ["eigvalsh"] if suite == "sweep" else []
     return Case("ky_fan_norm", work, inputs, ext.ky_fan_norm, others, compiled, suite)
 
 
@@ -70,7 +71,7 @@ def matrix(sets, rows, dimensions, suite="main"):
         lambda s: [leaf(sets, rows, dimensions, device=s.device)],
         ext.covariance,
         {"centre and multiply": baselines.covariance},
-        ["centre and multiply"] * (suite != "rehearsal"),
+        [] if suite == "rehearsal" else ["centre and multiply"],
         suite,
     )
 

@@ -29,7 +29,7 @@ def layer(filters, channels, size, stride=1, groups=1, suite="main", **options):
         others = {"conv2d": others["conv2d"]}
 
     def inputs(setting):
-        operands = torch.randn(3, 38 * (suite == "main"), filters, filters, device=setting.device)
+        operands = torch.randn(3, 38 if suite == "main" else 0, filters, filters, device=setting.device)
         matrices = [matrix.to(setting.device) for matrix in baselines.TOOM_COOK]
         return weight((filters * groups, channels, size, size), setting.device), *matrices, *operands
 
@@ -37,7 +37,10 @@ def layer(filters, channels, size, stride=1, groups=1, suite="main", **options):
         return orthogonality_penalty(w, stride, groups=groups, backend=backend)
 
     work = f"{filters * groups} x {channels} x {size} x {size}"
-    work += f", stride {stride}" * (stride > 1) + f", {groups} groups" * (groups > 1)
+    if stride > 1:
+        work += f", stride {stride}"
+    if groups > 1:
+        work += f", {groups} groups"
     return Case("orthogonality_penalty", work, inputs, ours, others, suite=suite, **options)
 
 

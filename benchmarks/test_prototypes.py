@@ -65,30 +65,35 @@ OPS = {
 
 def episodes(op, count, queries, classes, dimensions, suite="main", floor=False, **options):
     ours, others = OPS[op]
-    batch, arity = (count,) * (count > 1), 3 if op == "prototype_cross_entropy" else 2
+    batch = (count,) if count > 1 else ()
+    is_loss = op == "prototype_cross_entropy"
     if count * queries * classes * dimensions > 2e7:
         others = {name: form for name, form in others.items() if name != "broadcast"}
     if floor:
-        ours, others = partial(first, ours), {name: partial(first, form) for name, form in others.items()}
+        ours, others = (
+            partial(without_buffers, ours),
+            {name: partial(without_buffers, form) for name, form in others.items()},
+        )
         others["3 bare GEMMs"] = Plain(three_gemms, floor=True)
-    elif suite == "main" and arity == 3 and count == 1 and queries <= 75:
+    elif suite == "main" and is_loss and count == 1 and queries <= 75:
         others = others | {"a Function that only allocates": Plain(only_allocate, floor=True)}
 
     def inputs(setting):
         q, p = (leaf(*batch, rows, dimensions, device=setting.device, scale=0.1) for rows in (queries, classes))
         # Top-k serves prediction, so it is timed forward only.
-        found = [q.detach(), p.detach()] if op == "prototype_topk" else [q, p]
-        found = [*found, torch.randint(classes, (*batch, queries), device=setting.device)][:arity]
-        return found + (
-            [q.new_empty(*batch, queries, classes), q.detach().clone(), p.detach().clone()] if floor else []
-        )
+        tensors = [q.detach(), p.detach()] if op == "prototype_topk" else [q, p]
+        if is_loss:
+            tensors.append(torch.randint(classes, (*batch, queries), device=setting.device))
+        if floor:
+            tensors += [q.new_empty(*batch, queries, classes), q.detach().clone(), p.detach().clone()]
+        return tensors
 
     work = " x ".join(f"{size:,}" for size in (*batch, queries, classes, dimensions))
     names = [name for name in ("GEMM form", "broadcast") if name in others and suite != "rehearsal"]
     return Case(op, work, inputs, ours, others, names, suite, **options)
 
 
-def first(function, q, p, target, *_buffers, **options):
+def without_buffers(function, q, p, target, *_buffers, **options):
     return function(q, p, target, **options)
 
 
@@ -99,9 +104,8 @@ def means(count, rows, classes, dimensions, suite="main"):
 
     others = {"one-hot product": baselines.means_one_hot, "index_add": baselines.means_index_add}
     work = f"{count} x {rows:,} rows of {classes} classes, D = {dimensions}"
-    return Case(
-        "class_prototypes", work, inputs, ext.class_prototypes, others, list(others) * (suite != "rehearsal"), suite
-    )
+    compiled = [] if suite == "rehearsal" else list(others)
+    return Case("class_prototypes", work, inputs, ext.class_prototypes, others, compiled, suite)
 
 
 def affordable(count, rows, classes, dimensions):

@@ -16,7 +16,8 @@ torch.manual_seed(0)
 pixels, digits = map(torch.tensor, load_digits(return_X_y=True))
 images = torch.stack([pixels[digits == digit][:170] for digit in range(10)]).float().view(10, 170, 1, 8, 8) / 16
 network = nn.Sequential(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3, 2), nn.Flatten())
-penalty, optimiser = OrthogonalityPenalty(network, scale_free=True), torch.optim.Adam(network.parameters(), 3e-3)
+penalty = OrthogonalityPenalty(network, scale_free=True)
+optimiser = torch.optim.Adam(network.parameters(), 3e-3)
 labels = torch.arange(10).repeat_interleave(5)
 
 

@@ -1,9 +1,13 @@
-"""The product works outside the checkout, from an sdist's wheel and from a git URL."""
+"""The product works outside the checkout, when pip installs it from a git URL that holds only the sdist's files.
+
+One compilation thus checks the sdist, the git URL and the wheel.
+"""
 
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -53,10 +57,26 @@ def check_installed_copy(site, cwd, backbone):
     assert (site / "lowshot_ext" / "_C.pyi").exists()
 
 
-def test_wheel_built_from_the_sdist(checkout, tmp_path, backbone_file):
-    run(sys.executable, "-m", "build", "--no-isolation", cwd=checkout, **QUICK_BUILD)
+def repository_of_the_sdist(checkout, folder):
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", cwd=checkout, **QUICK_BUILD)
+    (sdist,) = checkout.glob("dist/*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        archive.extractall(folder, filter="data")
+    (repository,) = folder.iterdir()
+    shutil.copy(ROOT / ".gitignore", repository)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m."]):
+        run("git", *arguments, cwd=repository)
+    return repository
+
+
+def test_an_install_from_a_git_url_of_the_sdist(checkout, tmp_path, backbone_file):
+    repository = repository_of_the_sdist(checkout, tmp_path / "an sdist")
     site = tmp_path / "site"
-    run(*PIP_INSTALL, "--target", site, *checkout.glob("dist/*.whl"), cwd=tmp_path)
+    # pip clones into a temporary folder, whose path then has a space for the build to cope with.
+    (tmp_path / "a temporary folder").mkdir()
+    variables = QUICK_BUILD | {"TMPDIR": str(tmp_path / "a temporary folder")}
+    run(*PIP_INSTALL, "--target", site, f"git+{repository.as_uri()}", cwd=tmp_path, **variables)
     check_installed_copy(site, tmp_path, backbone_file)
 
     # Python started in the checkout finds the installed binary, until the sources change.
@@ -64,14 +84,3 @@ def test_wheel_built_from_the_sdist(checkout, tmp_path, backbone_file):
     assert run(*probe, cwd=checkout, PYTHONPATH=str(site)).strip() == "native"
     (checkout / "csrc" / "new.h").write_text("// changed")
     assert "built from other sources" in run(*probe, cwd=checkout, PYTHONPATH=str(site))
-
-
-def test_git_url(checkout, tmp_path, backbone_file):
-    for arguments in (
-        ["init"],
-        ["add", "."],
-        ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m."],
-    ):
-        run("git", *arguments, cwd=checkout)
-    run(*PIP_INSTALL, "--target", tmp_path / "site", f"git+{checkout.as_uri()}", cwd=tmp_path, **QUICK_BUILD)
-    check_installed_copy(tmp_path / "site", tmp_path, backbone_file)

@@ -1,4 +1,4 @@
-"""Compiles every launch that the ops make, for the compute capability given, and prints what each kernel needs.
+"""Compiles every launch that the ops make, for each compute capability given, and prints what each kernel needs.
 
 A stand-in driver lets Triton's own launcher bind and specialise the arguments, as it would on a GPU.
 """
@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import torch
 import triton
@@ -18,18 +19,19 @@ import lowshot_ext as ext
 from lowshot_ext import _backends, _sizing
 from lowshot_ext.ops.orthogonality import triton_backend
 
-CAPABILITY = int(sys.argv[1])
-
 
 class NoGpu:
+    def __init__(self, capability):
+        self.capability = capability
+
     def get_current_device(self):
-        return 0
+        return self.capability  # Triton keeps a compiler and a cache for each device.
 
     def get_current_stream(self, device):
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", CAPABILITY, 32)
+        return GPUTarget("cuda", self.capability, 32)
 
 
 def every_launch():
@@ -52,6 +54,7 @@ def describe(kernel):
     ptx = kernel.asm["ptx"]
     return {
         "name": kernel.name,
+        "target": int(re.search(r"\.target sm_(\d+)", ptx)[1]),
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
@@ -62,20 +65,24 @@ def describe(kernel):
     }
 
 
-def main():
-    found, run = {}, JITFunction.run
+def kernels_for(capability):
+    kernels = {}
+    run = JITFunction.run
 
     def compile_only(self, *arguments, warmup, **options):
         kernel = run(self, *arguments, warmup=True, **options)
-        found[kernel.hash] = describe(kernel)
+        kernels[kernel.hash] = describe(kernel)
 
-    driver.set_active(NoGpu())
-    JITFunction.run, _backends._obstacle = compile_only, lambda *_: None
-    triton_backend._capability = lambda device: divmod(CAPABILITY, 10)
-    for value in every_launch():
-        value.sum().backward()
-    print(json.dumps({"triton": triton.__version__, "kernels": list(found.values())}))
+    driver.set_active(NoGpu(capability))
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(_backends, "_obstacle", return_value=None),
+        mock.patch.multiple(triton_backend, _networks={}, _capability=lambda device: divmod(capability, 10)),
+    ):
+        for value in every_launch():
+            value.sum().backward()
+    return list(kernels.values())
 
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps({capability: kernels_for(int(capability)) for capability in sys.argv[1:]}))

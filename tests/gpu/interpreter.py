@@ -1,5 +1,7 @@
 """Sets Triton's interpreter up for the tests of kernels. No other test needs Triton."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -32,4 +34,7 @@ def quicker_interpreter():
         changes.setattr(interpreter.InterpreterBuilder, "create_dot", truncating_dot)
         changes.setattr(interpreter, "_patch_lang", patch_once)
         changes.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: patched.clear() or launch(*a, **k))
+        # Outside debug mode it computes its overflow checks and then drops them, which takes 40% of its time.
+        builder = interpreter.interpreter_builder
+        changes.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
         yield

@@ -16,8 +16,6 @@ ROOT = Path(__file__).parents[2]
 # The most shared memory that each compute capability allows a block. CUDA kernels ask the card, or use under 48 KB.
 SHARED_LIMITS = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def setup_script():
@@ -25,6 +23,7 @@ def setup_script():
         return runpy.run_path(ROOT / "setup.py")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", sorted((ROOT / "csrc").rglob("*.cu")), ids=lambda path: path.name)
 def test_cuda_compiles_without_warnings_or_spills(setup_script, source, tmp_path):
     if not (nvcc := setup_script["find_nvcc"]()):
@@ -65,11 +64,19 @@ def triton_kernel_names():
     return {function.name for function in functions if "entry" in map(ast.unparse, function.decorator_list)}
 
 
+@pytest.fixture(scope="module")
+def compiled_triton_kernels(tmp_path_factory):
+    """By compute capability. It takes another process, since this one may be using Triton's interpreter."""
+    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    command = [sys.executable, Path(__file__).with_name("compile_triton.py"), *map(str, SHARED_LIMITS)]
+    return json.loads(subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True).stdout)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_LIMITS)
-def test_triton_kernels_fit_and_are_pipelined_on_tensor_cores(tmp_path, capability):
-    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("compile_triton.py"), str(capability)]
-    kernels = json.loads(subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True).stdout)["kernels"]
+def test_triton_kernels_fit_and_are_pipelined_on_tensor_cores(compiled_triton_kernels, capability):
+    kernels = compiled_triton_kernels[str(capability)]
+    assert {kernel["target"] for kernel in kernels} == {capability}
     assert {kernel["name"] for kernel in kernels} == triton_kernel_names()
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_LIMITS[capability]
     assert [kernel for kernel in kernels if kernel["spilled"]] == []

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,14 @@ def test_auto_picks_each_kernel_after_one_check_that_disturbs_nothing(checks, op
         assert [picked(op), picked(op)] == [OPS[op].gpu_backend] * 2
     assert checks == [op]
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@without_a_gpu
+@pytest.mark.parametrize(("op", "sizes"), [("ky_fan_norm", [False]), ("class_prototypes", [False, True])])
+def test_the_check_tries_large_kernels_only_where_an_op_has_them(checks, monkeypatch, op, sizes):
+    tried = []
+    monkeypatch.setattr(_self_check, "as_if_large", lambda is_large: tried.append(is_large) or nullcontext())
+    assert (picked(op), tried) == ("native", sizes)
 
 
 @without_a_gpu
@@ -108,10 +117,14 @@ def test_a_cuda_build_without_a_driver_explains_itself():
 @pytest.mark.slow
 def test_gpu_check_rehearses_on_the_cpu(tmp_path):
     command = [sys.executable, ROOT / "benchmarks" / "gpu_check.py", "--rehearse", tmp_path]
-    quick_build = {"CXXFLAGS": "-O0", "LOWSHOT_CUDA": "0"}
+    # pip stops short of compiling, and the later steps use the extension that this process has loaded.
+    no_build = {"PIP_DRY_RUN": "1"}
     # pytest-benchmark turns itself off if it takes itself for an xdist worker.
     variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    done = subprocess.run(command, env=variables | quick_build, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, env=variables | no_build, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     (found,) = [f for f in map(json.loads, map(Path.read_text, tmp_path.glob("*.json"))) if "checks" in f]
+    assert found["checks"] == dict.fromkeys(
+        ["build", "op tests", "GPU tests", "memcheck", "racecheck", "timings"], "passed"
+    )
     assert {row["op"] for row in found["rows"]} >= set(OPS)

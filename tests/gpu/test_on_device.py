@@ -18,7 +18,7 @@ from tests.ops.examples import every_op
 from tests.ops.helpers import assert_matches, relative_error
 from tests.ops.test_orthogonality import nearly_orthogonal
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
 
 @pytest.fixture(params=["small", "large"])

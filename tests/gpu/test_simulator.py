@@ -49,6 +49,7 @@ def test_few_and_many_rows(dtype, shape):
 def test_certified_early_stop_with_repeated_eigenvalues():
     values = torch.cat([torch.ones(3), 0.7 ** torch.arange(1.0, 238)])
     cases.check_norm(ext, with_spectrum(values, torch.float32), 5)
+    assert 5 < native_backend.C.reduced_rows < len(values) / 4
 
 
 @pytest.mark.parametrize("shared_bytes", [0, 3000, 20_000])

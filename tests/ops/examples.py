@@ -54,7 +54,7 @@ EXAMPLES = {
     ),
     "distance_many": Example("covariance_distance", episode, lambda x, y: (2,), False),
     "distance_to": Example("covariance_distance_to", lambda n: [(n, n), (2, n + 1, n)], lambda c, y: (2,), False),
-    "penalty": Example("orthogonality_penalty", lambda n: [(n - 1, n - 3, 3, 3)], lambda w: ((2, 1),)),
+    "penalty": Example("orthogonality_penalty", lambda n: [(n - 1, n - 3, 3, 2)], lambda w: ((2, 1),)),
     "scale_free": Example("orthogonality_penalty", lambda n: [(n - 1, n - 3, 2)], options={"scale_free": True}),
     "class_prototypes": Example("class_prototypes", lambda n: [(2, n, n + 1)], lambda x: (labels(x, 3), 3)),
     "logits": Example("prototype_logits", lambda n: [*episode(n), ()]),

@@ -1,5 +1,8 @@
 import torch
 
+# The documented bounds on a relative error.
+TOLERANCES = {torch.float32: 2e-5, torch.float64: 1e-10}
+
 
 def value_and_gradients(function, *inputs):
     """A result, and the gradients of a fixed, uneven weighting of it."""
@@ -17,13 +20,22 @@ def relative_error(found, expected):
     return ((found.double() - expected).norm() / expected.norm().clamp(min=1e-300)).item()
 
 
-def assert_matches(function, oracle, *inputs, tolerance=None):
-    """The value and every gradient agree with the oracle, in norm."""
-    tolerance = tolerance or (1e-10 if inputs[0].dtype == torch.float64 else 2e-5)
-    (value, gradients), (true_value, true_gradients) = value_and_gradients(function, *inputs), exact(oracle, *inputs)
+def assert_close_in_float64(found, expected, **options):
+    """torch's default tolerance for float64 is 1e-7, which a result that was rounded to float32 would meet."""
+    torch.testing.assert_close(found, expected, rtol=TOLERANCES[torch.float64], atol=1e-12, **options)
+
+
+def assert_agrees(result, truth, dtype):
+    """Two values with their gradients agree in norm, to the tolerance for inputs of this type."""
+    (value, gradients), (true_value, true_gradients) = result, truth
     assert value.shape == true_value.shape
     for found, expected in zip((value, *gradients), (true_value, *true_gradients), strict=True):
-        assert (found.double() - expected).norm() <= tolerance * expected.norm() + 1e-30
+        assert (found.double() - expected).norm() <= TOLERANCES[dtype] * expected.norm() + torch.finfo(dtype).tiny
+
+
+def assert_matches(function, oracle, *inputs):
+    """The value and every gradient agree with the oracle's."""
+    assert_agrees(value_and_gradients(function, *inputs), exact(oracle, *inputs), inputs[0].dtype)
 
 
 def with_spectrum(values, dtype):

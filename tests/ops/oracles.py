@@ -5,8 +5,6 @@ import math
 import torch
 import torch.nn.functional as F
 
-EPSILON = 2.0**-23
-
 
 def covariance(x):
     centred = x.double() - x.double().mean(-2, keepdim=True)
@@ -60,8 +58,12 @@ def class_prototypes(x, labels, classes):
     return members @ x.double() / members.sum(-1, keepdim=True).clamp(min=1)
 
 
+def squared_distances(queries, prototypes):
+    return (queries[..., :, None, :] - prototypes[..., None, :, :]).square().sum(-1)
+
+
 def prototype_logits(queries, prototypes, scale=1.0):
-    return -scale * (queries.double()[..., :, None, :] - prototypes.double()[..., None, :, :]).square().sum(-1)
+    return -scale * squared_distances(queries.double(), prototypes.double())
 
 
 def prototype_log_softmax(queries, prototypes, scale=1.0):

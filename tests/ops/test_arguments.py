@@ -1,3 +1,4 @@
+import pkgutil
 import re
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import torch
 
 import lowshot_ext as ext
 from lowshot_ext._native import C
+from lowshot_ext.ops import OPS
+from lowshot_ext.ops.prototypes.native_backend.problem import means_problem
 
 X, P, W, LABELS = torch.ones(6, 4), torch.ones(3, 4), torch.ones(4, 2, 3, 3), torch.arange(6) % 3
 COV, SETS = torch.ones(2, 4, 4), torch.ones(3, 6, 4)
@@ -69,6 +72,37 @@ def test_a_named_backend_never_falls_back():
     with pytest.raises(RuntimeError, match=r"'native' cannot run.*meta"):
         ext.covariance_distance(X.to("meta"), X.to("meta"), backend="native")
     assert ext.covariance_distance(SETS.to("meta"), X.to("meta")).shape == (3,)
+
+
+def test_an_unknown_op_is_named():
+    for function in (ext.default_backend, ext.available_backends):
+        with pytest.raises(ValueError, match=r"op must be one of covariance, .*got 'distance'"):
+            function("distance", "cpu")
+
+
+def test_a_short_binding_takes_its_keywords_in_any_order_and_no_others():
+    out = torch.zeros(3, 4)
+    given = {"threads": 1, "backward": False, "problem": means_problem(X, LABELS, 3, out), "is_double": False}
+    C.class_means(**given)
+    assert torch.equal(out, P)
+    with pytest.raises(TypeError, match="all by keyword"):
+        C.class_means(*given.values())
+    given["thread"] = given.pop("threads")
+    with pytest.raises(TypeError, match="needs the argument 'threads'"):
+        C.class_means(**given)
+
+
+def test_dir_lists_the_public_names_and_no_others():
+    exported = {name for name, value in vars(ext).items() if callable(value) and not name.startswith("_")}
+    assert set(dir(ext)) == exported >= set(OPS)
+
+
+@pytest.mark.parametrize("package", sorted({op.package for op in OPS.values()}))
+def test_every_op_has_the_same_modules(package):
+    folder = Path(ext.__file__).parent / "ops" / package
+    backends = {"torch", "native"} | {op.gpu_backend for op in OPS.values() if op.package == package}
+    expected = {"public", "functions", "arguments"} | {f"{backend}_backend" for backend in backends}
+    assert {module.name for module in pkgutil.iter_modules([folder])} == expected
 
 
 def test_the_stub_lists_what_the_extension_has():

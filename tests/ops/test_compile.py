@@ -14,7 +14,7 @@ def _fresh_compiler():
 
 
 @every_op
-@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("backend", ["auto", pytest.param("torch", marks=pytest.mark.slow)])
 def test_one_graph_serves_changing_shapes(example, backend):
     compiled = torch.compile(example.on(lowshot_ext, backend=backend), fullgraph=True, backend="aot_eager")
     for size, stance in ((9, "default"), (11, "default"), (13, "fail_on_recompile"), (14, "fail_on_recompile")):
@@ -22,6 +22,7 @@ def test_one_graph_serves_changing_shapes(example, backend):
             assert_matches(compiled, example.oracle, *example.inputs(size))
 
 
+@pytest.mark.slow
 def test_inductor_compiles_a_loss_made_of_every_op():
     examples = list(EXAMPLES.values())
     counts = [len(example.shapes(5)) for example in examples]

@@ -3,21 +3,25 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lowshot_ext.ops.covariance import native_backend
 from tests.ops import oracles
-from tests.ops.helpers import assert_matches, exact, relative_error, value_and_gradients, with_spectrum
-from tests.ops.oracles import EPSILON
+from tests.ops.helpers import TOLERANCES, assert_matches, exact, relative_error, value_and_gradients, with_spectrum
+
+# The unit of the documented bounds. In float64 it is the solver's own tolerance, and not the type's rounding.
+EPSILON = {torch.float32: 2.0**-23, torch.float64: 1e-13}
 
 
 def assert_within_tolerances(result, truth, left, right, m):
     """The documented bounds for one pair with covariances `left` and `right`."""
+    dtype = result[0].dtype
     size = torch.linalg.matrix_norm(left, 2) + torch.linalg.matrix_norm(right, 2)
     spectrum = torch.cat([torch.linalg.svdvals(left - right), torch.zeros(m + 1)])
     gap = spectrum[m - 1] - spectrum[m]
-    assert abs(result[0] - truth[0]) <= 8 * m * EPSILON * size
+    assert abs(result[0] - truth[0]) <= 8 * m * EPSILON[dtype] * size
     found, expected = (torch.cat([g.flatten() for g in gradients]) for gradients in (result[1], truth[1]))
     assert found.isfinite().all()
     if gap >= 1e-4 * size > 0:
-        assert relative_error(found, expected) <= 2e-5 + 4 * EPSILON * size / gap
+        assert relative_error(found, expected) <= TOLERANCES[dtype] + 4 * EPSILON[dtype] * size / gap
 
 
 def check_pair(ops, x, y, m):
@@ -26,7 +30,7 @@ def check_pair(ops, x, y, m):
     assert_within_tolerances(result, truth, oracles.covariance(x), oracles.covariance(y), m)
     # Correct gradients differ at ties, but all satisfy Euler's identity for a function of degree 2.
     terms = [g.double() * (t.double() - t.double().mean(0)) for g, t in zip(result[1], (x, y), strict=True)]
-    assert abs(sum(t.sum() for t in terms) / 2 - truth[0]) <= 2e-5 * sum(t.abs().sum() for t in terms)
+    assert abs(sum(t.sum() for t in terms) / 2 - truth[0]) <= TOLERANCES[x.dtype] * sum(t.abs().sum() for t in terms)
 
 
 def check_stored(ops, cov, y, m):
@@ -68,9 +72,30 @@ def test_edge_and_working_shapes(ops, dtype, n, k, dimensions, m):
 
 
 @pytest.mark.parametrize("rows", [100, 400])
-def test_decaying_spectrum_stops_early_and_is_right(ops, dtype, rows):
+def test_a_decaying_spectrum_is_right(ops, dtype, rows):
     x, y = decaying(rows, 300, dtype), decaying(120, 300, dtype)
     assert_matches(ops.covariance_distance, lambda x, y: oracles.covariance_distance(x, y, 10), x, y)
+
+
+@pytest.mark.parametrize(("rows", "size"), [(100, 220), (400, 300)], ids=["few rows", "many rows"])
+def test_the_solver_stops_early_on_a_decaying_spectrum_but_not_on_a_flat_one(
+    native_ops, dtype, monkeypatch, rows, size
+):
+    """`size` is the eigenproblem's. The workspace starts with the diagonal that the solver has found so far."""
+    workspaces = []
+
+    def new_workspace(byte_count, _like):
+        workspaces.append(torch.zeros(byte_count, dtype=torch.uint8))
+        return workspaces[-1]
+
+    def reduced_rows(x, y):
+        native_ops.covariance_distance(x, y)
+        return workspaces[-1].view(torch.float64)[:size].count_nonzero()
+
+    monkeypatch.setattr(native_backend, "new_workspace", new_workspace)
+    assert 10 < reduced_rows(decaying(rows, 300, dtype), decaying(120, 300, dtype)) < size / 4
+    # Centring takes one from the rank of each set.
+    assert reduced_rows(torch.randn(rows, 300, dtype=dtype), torch.randn(120, 300, dtype=dtype)) >= size - 2
 
 
 @pytest.mark.parametrize("shape", [(12, 64), (40, 16)])
@@ -95,8 +120,12 @@ def test_hard_few_row_inputs_keep_relative_accuracy(ops, dtype, case):
         x, y = ({"offset": t + 1000, "tiny": t * 1e-12, "huge": t * 1e12}[case] for t in (x, y))
     value, gradients = value_and_gradients(ops.covariance_distance, x, y)
     true_value, true_gradients = exact(lambda x, y: oracles.covariance_distance(x, y, 10), x, y)
-    assert relative_error(value, true_value) <= 2e-5
-    assert max(map(relative_error, gradients, true_gradients)) <= 1e-3
+    value_bound, gradient_bound = (2e-5, 1e-3) if dtype == torch.float32 else (1e-10, 1e-8)
+    if dtype == torch.float64 and case == "close":
+        # The Gram matrix holds the squares of the 1e-4 differences, so float64's rounding is 2e-8 of those.
+        value_bound, gradient_bound = 2e-8, 1e-6
+    assert relative_error(value, true_value) <= value_bound
+    assert max(map(relative_error, gradients, true_gradients)) <= gradient_bound
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1, 1000), (1e-12, 0), (1e12, 0)])
@@ -111,21 +140,21 @@ def test_selects_by_magnitude(ops, dtype):
         lambda a: ops.ky_fan_norm(a, 1), torch.tensor([1, 0.5, -3], dtype=dtype).diag()
     )
     assert value.item() == pytest.approx(3, rel=1e-14)
-    torch.testing.assert_close(gradient, torch.tensor([0, 0, -1], dtype=dtype).diag())
+    assert relative_error(gradient, torch.tensor([0.0, 0, -1]).diag()) <= 8 * EPSILON[dtype]
     axes = torch.eye(3, dtype=torch.float64) * torch.tensor([3, 1.5, 9]).double().sqrt()
     x, y = (
         torch.cat([rows, -rows]).to(dtype) for rows in (axes * torch.tensor([1, 1, 0]), axes * torch.tensor([0, 0, 1]))
     )
-    assert ops.covariance_distance(x, y, 1).item() == pytest.approx(3, rel=1e-6)
+    assert ops.covariance_distance(x, y, 1).item() == pytest.approx(3, rel=8 * EPSILON[dtype])
 
 
 def check_norm(ops, a, m):
     value, (gradient,) = value_and_gradients(lambda a: ops.ky_fan_norm(a, m), a)
-    bound = 8 * m * EPSILON * torch.linalg.matrix_norm(a.double(), 2)
+    bound = 8 * m * EPSILON[a.dtype] * torch.linalg.matrix_norm(a.double(), 2)
     assert abs(value - oracles.ky_fan_norm(a, m)) <= bound
     # These two make it a subgradient.
     assert abs((gradient.double() * a.double()).sum() - value) <= bound
-    assert torch.linalg.matrix_norm(gradient.double(), 2) <= 1 + 1e-5
+    assert torch.linalg.matrix_norm(gradient.double(), 2) <= 1 + TOLERANCES[a.dtype] / 2
 
 
 @given(st.lists(st.sampled_from([0, 1e-9, 0.3, 1, 1 + 1e-9, -1, -2]), min_size=1, max_size=7), st.integers(1, 7))
@@ -138,7 +167,7 @@ def test_twelve_equal_top_eigenvalues(ops, dtype):
     check_norm(ops, with_spectrum(values, dtype), 10)
     rows = torch.linalg.qr(torch.randn(64, 30, dtype=torch.float64)).Q.T * (30 * values[:30, None]).sqrt()
     x = torch.cat([rows, -rows]).to(dtype)
-    assert ops.covariance_distance(x, x[:1]).item() == pytest.approx(10, rel=1e-6)
+    assert ops.covariance_distance(x, x[:1]).item() == pytest.approx(10, rel=8 * EPSILON[dtype])
 
 
 @given(
@@ -248,9 +277,3 @@ def test_pairs_may_repeat_and_skip_sets(ops, dtype):
         cov,
         y,
     )
-
-
-@given(st.integers(1, 3), st.integers(1, 90), st.integers(1, 70), st.sampled_from([0, 1000]), st.integers(0, 999))
-def test_covariance_matrix(ops, dtype, sets, rows, dimensions, offset, seed):
-    torch.manual_seed(seed)
-    assert_matches(ops.covariance, oracles.covariance, torch.randn(sets, rows, dimensions, dtype=dtype) + offset)

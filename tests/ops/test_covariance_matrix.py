@@ -16,11 +16,18 @@ def check_sets(ops, x, mask=None):
     assert torch.equal(matrices, matrices.mT) or ops.backend == "torch"
 
 
-@given(st.integers(1, 5), st.integers(2, 70), st.integers(1, 70), st.booleans(), st.integers(0, 999))
-def test_random_sets_match_the_definition(ops, dtype, sets, rows, dimensions, masked, seed):
+@given(
+    st.integers(1, 4),
+    st.integers(1, 90),
+    st.integers(1, 70),
+    st.booleans(),
+    st.sampled_from([0, 1000]),
+    st.integers(0, 999),
+)
+def test_random_sets_match_the_definition(ops, dtype, sets, rows, dimensions, masked, offset, seed):
     torch.manual_seed(seed)
-    mask = (torch.rand(sets, rows) < 0.7).index_fill(1, torch.tensor([0, 1]), True) if masked else None
-    check_sets(ops, torch.randn(sets, rows, dimensions, dtype=dtype) + 1000, mask)
+    mask = (torch.rand(sets, rows) < 0.7) | (torch.arange(rows) < 2) if masked else None
+    check_sets(ops, torch.randn(sets, rows, dimensions, dtype=dtype) + offset, mask)
 
 
 @pytest.mark.parametrize("shape", [(1, 530, 131), (1, 9, 530), (3, 70, 270), (40, 495, 5), (1, 20_001, 7)])

@@ -7,7 +7,8 @@ from torch.autograd import forward_ad
 import lowshot_ext
 from tests.ops import oracles
 from tests.ops.examples import every_op
-from tests.ops.helpers import assert_matches, exact, relative_error, value_and_gradients
+from tests.ops.helpers import assert_close_in_float64, assert_matches, exact, relative_error, value_and_gradients
+from tests.ops.targets import once_per_backend
 
 
 @every_op
@@ -24,6 +25,7 @@ def gradient_penalty(function):
 
 
 @every_op
+@once_per_backend
 def test_second_derivatives_are_right_or_raise(ops, example):
     function, inputs = example.on(ops), example.inputs()
     if example.second_derivative:
@@ -31,13 +33,14 @@ def test_second_derivatives_are_right_or_raise(ops, example):
         return
     # A constant upstream gradient is the case that `once_differentiable` lets through as zero.
     first = torch.autograd.grad(function(*inputs).sum(), inputs, create_graph=True)
-    torch.testing.assert_close(first, torch.autograd.grad(example.oracle(*inputs).sum(), inputs))
+    assert_close_in_float64(first, torch.autograd.grad(example.oracle(*inputs).sum(), inputs))
     for gradient in first:
         for source in inputs:
             with pytest.raises(RuntimeError, match="no second derivative"):
                 torch.autograd.grad(gradient.sum(), source, retain_graph=True, allow_unused=True)
 
 
+@once_per_backend
 def test_maml_step_with_prototypes_made_from_the_queries(ops):
     x, labels = torch.randn(12, 5, dtype=torch.float64), torch.arange(12) % 3
 
@@ -59,7 +62,7 @@ def test_func_grad_and_vmap(example):
     gradients, values = torch.func.vmap(summed)(*stacked)
     for i in range(2):
         value, expected = exact(lambda *xs: example.oracle(*xs).square().sum(), *(x[i] for x in stacked))
-        torch.testing.assert_close((values[i], *(g[i] for g in gradients)), (value, *expected))
+        assert_close_in_float64((values[i], *(g[i] for g in gradients)), (value, *expected))
     with pytest.raises(RuntimeError, match=r"torch\.func"):
         torch.func.vmap(example.on(lowshot_ext, backend="native"))(*stacked)
 
@@ -73,7 +76,7 @@ def test_func_second_derivatives_are_right_or_raise(example):
         return torch.func.grad(lambda x: slope(x).square().sum())(first)
 
     if example.second_derivative:
-        torch.testing.assert_close(curvature(example.on(lowshot_ext)), curvature(example.oracle))
+        assert_close_in_float64(curvature(example.on(lowshot_ext)), curvature(example.oracle))
     else:
         with pytest.raises(RuntimeError, match="no second derivative"):
             curvature(example.on(lowshot_ext))
@@ -88,6 +91,7 @@ def test_forward_mode_on_a_kernel_raises(example):
 @every_op
 @pytest.mark.parametrize("low", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("autocast", [False, True])
+@once_per_backend
 def test_half_and_mixed_inputs_give_float32(ops, example, low, autocast):
     inputs = example.inputs(dtype=low)
     if autocast:
@@ -113,6 +117,7 @@ LAYOUTS = {
 
 @every_op
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@once_per_backend
 def test_any_memory_layout(ops, example, layout):
     function = example.on(ops)
     assert_matches(lambda *xs: function(*(layout(x) if x.dim() else x for x in xs)), example.oracle, *example.inputs())
@@ -139,7 +144,7 @@ def test_backward_twice_repeats_bits_and_changes_nothing(ops, example):
 def test_inference_and_frozen_inputs(ops, example):
     function, inputs = example.on(ops), example.inputs()
     with torch.inference_mode():
-        torch.testing.assert_close(function(*inputs), example.oracle(*inputs))
+        assert_close_in_float64(function(*inputs), example.oracle(*inputs))
     frozen = [x.detach() for x in inputs[:-1]]
     assert_matches(lambda last: function(*frozen, last), lambda last: example.oracle(*frozen, last), inputs[-1])
 
@@ -153,14 +158,19 @@ def test_empty_and_huge_batches(ops, example, episodes):
     if episodes and ops.emulated:
         pytest.skip("too slow without a GPU")
     many = [x.detach().repeat(episodes // 2, 1, 1).requires_grad_() if x.dim() == 3 else x for x in inputs]
-    value, expected = example.on(ops)(*many), example.oracle(*inputs).detach()
+    value = example.on(ops)(*many)
     gradients = torch.autograd.grad(value.sum(), many)
-    assert [g.shape for g in gradients] == [x.shape for x in many]
-    assert all(g.isfinite().all() for g in gradients)
-    if expected.dim():
-        torch.testing.assert_close(value, expected.repeat(episodes // 2, *[1] * (expected.dim() - 1)))
+    expected = example.oracle(*inputs)
+    is_mean = expected.dim() == 0
+    copies = episodes // 2
+    if is_mean:
+        assert_close_in_float64(value, expected if episodes else expected * torch.nan, equal_nan=True)
     else:
-        torch.testing.assert_close(value, expected if episodes else expected * torch.nan, equal_nan=True)
+        assert_close_in_float64(value, expected.repeat(copies, *[1] * (expected.dim() - 1)))
+    for gradient, of_two in zip(gradients, torch.autograd.grad(expected.sum(), inputs), strict=True):
+        # An input without a batch axis collects every episode's gradient.
+        of_all = of_two.repeat(copies, 1, 1) if of_two.dim() == 3 else of_two * copies
+        torch.testing.assert_close(gradient * copies if is_mean else gradient, of_all, rtol=1e-9, atol=1e-11)
 
 
 @every_op
@@ -192,5 +202,14 @@ def test_public_functions_apply_directly():
     for function, (op, first, *rest) in calls.items():
         apply, oracle = getattr(lowshot_ext, function).apply, getattr(oracles, op)
         assert_matches(lambda t, f=apply, r=rest: f(t, *r), lambda t, f=oracle, r=rest: f(t, *r), first)
+    assert_matches(
+        lambda x: lowshot_ext.PrototypeTopkFunction.apply(x, y, 2)[0], lambda x: oracles.prototype_topk(x, y, 2)[0], x
+    )
+    for function, scale_free in (("OrthogonalityPenaltyFunction", False), ("ScaleFreePenaltyFunction", True)):
+        assert_matches(
+            lambda w, f=function: getattr(lowshot_ext, f).apply([(2, 1, 1)], "native", True, w)[0],
+            lambda w, s=scale_free: oracles.orthogonality_penalty(w, 2, scale_free=s),
+            torch.randn(4, 3, 3),
+        )
     with pytest.raises(RuntimeError, match="meta"):
         lowshot_ext.CovarianceDistanceFunction.apply(x.to("meta"), y.to("meta"))

@@ -11,6 +11,7 @@ from torch.nn.utils import prune
 
 from lowshot_ext import OrthogonalityPenalty
 from tests.ops import oracles
+from tests.ops.targets import on_one_tile_size
 
 
 def expected_for(*layers, **options):
@@ -37,6 +38,15 @@ def test_it_follows_weights_that_are_tied_later():
     penalty = OrthogonalityPenalty(model)
     model[1].weight = model[0].weight
     torch.testing.assert_close(penalty(), expected_for(model[0]))
+
+
+def test_singular_value_counts_are_the_ranks_of_the_explicit_matrices():
+    model = nn.Sequential(nn.Conv1d(2, 7, 3, stride=2), nn.Conv1d(6, 4, 3, groups=2))
+    ranks = {}
+    for name, layer in model.named_children():
+        matrix, positions = oracles.convolution_matrix(layer.weight, layer.stride, layer.dilation, layer.groups)
+        ranks[name] = torch.linalg.matrix_rank(matrix).item() / positions
+    assert OrthogonalityPenalty(model).singular_value_counts() == ranks
 
 
 HOOKS = {
@@ -83,6 +93,7 @@ def test_a_layer_that_changes_its_weight_is_listed_and_one_that_only_pads_counts
     torch.testing.assert_close(penalty(), expected_for(model[1]))
 
 
+@on_one_tile_size
 def test_scale_free_is_a_mean_below_one_at_any_scale(ops):
     model = nn.Sequential(nn.Conv2d(3, 8, 3, stride=2), nn.Conv2d(8, 5, 1), nn.Conv2d(5, 6, 2))
     model[0].weight.data *= 1e4

@@ -5,10 +5,24 @@ from hypothesis import strategies as st
 
 from lowshot_ext.ops.prototypes.native_backend import cuda
 from tests.ops import oracles
-from tests.ops.helpers import assert_matches, value_and_gradients
+from tests.ops.helpers import TOLERANCES, assert_close_in_float64, assert_matches, value_and_gradients
 
 # Both sides of the switch from plain differences to matrix products.
 CLASSES = pytest.mark.parametrize("classes", [5, 70])
+
+
+@pytest.fixture
+def _quick_oracle(monkeypatch):
+    """For large float32 inputs with no offset, float64's expanded square has digits to spare, and is far quicker."""
+
+    def expanded(queries, prototypes):
+        return (
+            queries.square().sum(-1)[..., None]
+            + prototypes.square().sum(-1)[..., None, :]
+            - 2 * queries @ prototypes.mT
+        )
+
+    monkeypatch.setattr(oracles, "squared_distances", expanded)
 
 
 def check_all_heads(ops, queries, prototypes, scale, reduction="mean"):
@@ -49,12 +63,16 @@ def test_random_shapes(ops, dtype, batches, rows, classes, dimensions, reduction
 
 
 @pytest.mark.parametrize("shape", [(1, 450, 140, 300), (1, 301, 5, 640), (9, 40, 20, 130), (1, 3, 700, 33)])
+@pytest.mark.usefixtures("_quick_oracle")
 def test_shapes_of_several_tiles_and_threads(ops, shape):
     episodes, rows, classes, dimensions = shape
+    if ops.emulated:
+        rows = min(rows, 70)  # It takes hundreds to span the CPU's tiles, but a GPU's are smaller.
     check_all_heads(ops, torch.randn(episodes, rows, dimensions), torch.randn(episodes, classes, dimensions), 0.05)
 
 
 @pytest.mark.parametrize("shape", [(1, 30, 250, 290), (3, 14, 270, 259), (1, 3, 1030, 515), (1, 200, 20, 1300)])
+@pytest.mark.usefixtures("_quick_oracle")
 def test_few_episodes_of_several_tiles_are_shared_between_threads(native_ops, threads, shape):
     episodes, rows, classes, dimensions = shape
     queries, prototypes = torch.randn(episodes, rows, dimensions), torch.randn(episodes, classes, dimensions)
@@ -74,7 +92,7 @@ def test_offset_and_scale_keep_relative_accuracy(ops, dtype, classes, size, offs
 def test_zero_negative_and_sharp_scales(ops, classes, scale):
     queries, prototypes = torch.randn(20, 9, dtype=torch.float64), torch.randn(classes, 9, dtype=torch.float64)
     check_all_heads(ops, queries, prototypes, scale)
-    torch.testing.assert_close(
+    assert_close_in_float64(
         ops.prototype_logits(queries, prototypes, scale), oracles.prototype_logits(queries, prototypes, scale)
     )
 
@@ -180,7 +198,7 @@ def test_topk_is_nearest_first(ops, dtype, k):
         oracles.prototype_topk(queries, prototypes, k),
     )
     assert torch.equal(nearest, expected.indices)
-    torch.testing.assert_close(distances.double(), expected.values, rtol=1e-5, atol=0)
+    torch.testing.assert_close(distances.double(), expected.values, rtol=TOLERANCES[dtype] / 2, atol=0)
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(0, 999))

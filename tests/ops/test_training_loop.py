@@ -11,7 +11,8 @@ import lowshot_ext as ext
 from lowshot_ext.ops.prototypes import torch_backend
 from tests.ops import oracles
 from tests.ops.examples import every_op
-from tests.ops.helpers import assert_matches, exact
+from tests.ops.helpers import assert_close_in_float64, assert_matches, exact
+from tests.ops.targets import once_per_backend
 
 PRODUCTS = {torch.ops.aten.mm.default, torch.ops.aten.bmm.default}
 
@@ -22,10 +23,11 @@ def _fresh_compiler():
 
 
 @pytest.fixture(params=["differences", "products"])
-def _either_form(request, monkeypatch):
+def distance_form(request, monkeypatch):
     """The torch backend's two ways to find distances."""
     if request.param == "products":
         monkeypatch.setattr(torch_backend, "_MAX_DIFFERENCES_ON_CPU", -1)
+    return request.param
 
 
 @every_op
@@ -38,7 +40,7 @@ def test_jit_trace_gives_right_results_on_new_values(example):
         torch.jit.trace(example.on(ext, backend="native"), tuple(example.inputs()))
 
 
-@pytest.mark.usefixtures("_either_form")
+@pytest.mark.usefixtures("distance_form")
 def test_a_saved_trace_of_topk_finds_the_neighbours():
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
@@ -49,10 +51,11 @@ def test_a_saved_trace_of_topk_finds_the_neighbours():
 
 
 @every_op
+@once_per_backend
 def test_vectorised_jacobian(ops, example):
     inputs = tuple(example.inputs(4))
     found = torch.autograd.functional.jacobian(example.on(ops), inputs, vectorize=True)
-    torch.testing.assert_close(found, torch.autograd.functional.jacobian(example.oracle, inputs))
+    assert_close_in_float64(found, torch.autograd.functional.jacobian(example.oracle, inputs))
 
 
 @every_op
@@ -61,7 +64,7 @@ def test_vmap_over_an_ordinary_backward(example):
     value, expected = example.on(ext)(*inputs), example.oracle(*inputs)
     upstream = torch.randn(3, *value.shape, dtype=value.dtype)
     found = torch.func.vmap(lambda u: torch.autograd.grad(value, inputs, u, retain_graph=True))(upstream)
-    torch.testing.assert_close([g[1] for g in found], list(torch.autograd.grad(expected, inputs, upstream[1])))
+    assert_close_in_float64([g[1] for g in found], list(torch.autograd.grad(expected, inputs, upstream[1])))
 
 
 @every_op
@@ -71,7 +74,7 @@ def test_compiled_per_sample_gradients(example):
     per_sample = torch.func.vmap(torch.func.grad(lambda *xs: function(*xs).square().sum(), tuple(range(len(inputs)))))
     gradients = torch.compile(per_sample, fullgraph=True, backend="aot_eager")(*stacked)
     _, expected = exact(lambda *xs: example.oracle(*xs).square().sum(), *(x[1] for x in stacked))
-    torch.testing.assert_close([g[1] for g in gradients], list(expected))
+    assert_close_in_float64([g[1] for g in gradients], list(expected))
 
 
 @every_op
@@ -115,13 +118,19 @@ class Products(TorchDispatchMode):
 
 
 @every_op
-@pytest.mark.usefixtures("_either_form", "reduced_precision")
-def test_the_torch_backend_ignores_reduced_precision(example):
+@pytest.mark.usefixtures("reduced_precision")
+def test_the_torch_backend_ignores_reduced_precision(example, distance_form, monkeypatch):
     """Most CPUs would not round anyway, so this looks at the switch during each product."""
+    # A watching mode, or many close pairs, would otherwise send the distances to float64.
+    monkeypatch.setattr(torch_backend, "can_read", lambda tensor: True)
+    monkeypatch.setattr(torch_backend, "_MAX_REDONE_PER_QUERY", 100)
     inputs = example.inputs(dtype=torch.float32)
     with Products() as products:
         example.on(ext, backend="torch")(*inputs).sum().backward()
     assert (torch.float32, "medium") not in products.seen
+    has_distances = example.op.startswith("prototype_")
+    if has_distances and distance_form == "products":
+        assert (torch.float32, "highest") in products.seen
     if example.op in ("covariance", "orthogonality_penalty"):
         assert products.seen == {(torch.float32, "highest")}
     assert_matches(example.on(ext, backend="torch"), example.oracle, *inputs)

@@ -14,7 +14,7 @@ from lowshot_ext.ops.orthogonality import arguments, torch_backend
 def _forward(
     ctx: Any, settings: Any, backend: str, will_backward: bool, weights: Sequence[Tensor], scale_free: bool
 ) -> Tensor:
-    is_one_layer = isinstance(settings, tuple) and not isinstance(settings[-1], tuple)
+    is_one_layer = len(weights) == 1 and len(settings) != 1  # Its settings were given bare, and not in a list.
     ctx.shapes = arguments.describe(weights, [settings] if is_one_layer else settings)
     ctx.kernels = kernels_for("orthogonality_penalty", backend, weights[0])
     ctx.scale_free = scale_free

@@ -207,5 +207,19 @@ class OrthogonalityPenalty:
         """
         return {name: value for names, values in self._values() for name, value in zip(names, values, strict=True)}
 
+    def singular_value_counts(self) -> dict[str, int]:
+        """How many singular values each layer has for each output position.
+
+        A layer's penalty sums over those, so dividing by their count makes one loss weight suit any width.
+
+        Returns:
+            A count for each name in `layers`.
+        """
+        counts = {}
+        for name, layer in self.layers.items():
+            (shape,) = arguments.layer_shapes(arguments.describe([current_weight(name, layer)], [settings_of(layer)]))
+            counts[name] = shape.singular_values
+        return counts
+
     def __repr__(self) -> str:
         return f"OrthogonalityPenalty({len(self.layers)} layers, left_out={self.left_out})"

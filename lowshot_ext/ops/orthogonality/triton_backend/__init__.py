@@ -1,10 +1,10 @@
 """The penalty and its gradient in Triton, for all of a network's layers at once.
 
-plan      the tables of layers and tasks, which are made once for each list of layers
-layout    how the kernels read those tables, and how they store float32 as two halves
-scales    the kernels that measure each layer first, and add up its value last
-basis     the kernels that take weights to planes of Fourier coefficients, and gradients back
-products  the kernels that multiply the planes
+task_plan  the tables of layers and tasks, which are made once for each list of layers
+layout     how the kernels read those tables, and how they store float32 as two halves
+scales     the kernels that measure each layer first, and add up its value last
+basis      the kernels that take weights to planes of Fourier coefficients, and gradients back
+products   the kernels that multiply the planes
 """
 
 from collections.abc import Sequence
@@ -23,8 +23,8 @@ from lowshot_ext._validation import as_dtype, ceil_div, round_up, working_dtype
 from lowshot_ext.ops.orthogonality.arguments import layer_shapes
 from lowshot_ext.ops.orthogonality.triton_backend import basis, products
 from lowshot_ext.ops.orthogonality.triton_backend.layout import SCALE_FIELDS
-from lowshot_ext.ops.orthogonality.triton_backend.plan import ALIGNMENT, make_plan, padded_work
 from lowshot_ext.ops.orthogonality.triton_backend.scales import PART_FIELDS, add_up, choose_scales, measure
+from lowshot_ext.ops.orthogonality.triton_backend.task_plan import ALIGNMENT, make_plan, padded_work
 
 _MAX_PARTS = 256  # programs that measure one layer
 _MAX_PARTS_IN_ALL = 1024

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from lowshot_ext._triton import entry
-from lowshot_ext.ops.orthogonality.triton_backend import plan
+from lowshot_ext.ops.orthogonality.triton_backend import task_plan
 from lowshot_ext.ops.orthogonality.triton_backend.layout import (
     ALONG,
     BY_FILTER,
@@ -35,17 +35,17 @@ from lowshot_ext.ops.orthogonality.triton_backend.layout import (
     stored_block,
 )
 
-_PATCH_FIELDS = row_size(plan.Patch)
-_LAYER = position(plan.Patch, "layer")
-_FIRST_ROW = position(plan.Patch, "first_row")
-_FIRST_COLUMN = position(plan.Patch, "first_column")
+_PATCH_FIELDS = row_size(task_plan.Patch)
+_LAYER = position(task_plan.Patch, "layer")
+_FIRST_ROW = position(task_plan.Patch, "first_row")
+_FIRST_COLUMN = position(task_plan.Patch, "first_column")
 
-_PATCH_ROWS = tl.constexpr(plan.PATCH_ROWS)
-_PATCH_COLUMNS = tl.constexpr(plan.PATCH_COLUMNS)
-_CELLS = tl.constexpr(plan.PATCH_ROWS * plan.PATCH_COLUMNS)
-_PLAIN_PATCH = tl.constexpr(plan.PLAIN_PATCH)
+_PATCH_ROWS = tl.constexpr(task_plan.PATCH_ROWS)
+_PATCH_COLUMNS = tl.constexpr(task_plan.PATCH_COLUMNS)
+_CELLS = tl.constexpr(task_plan.PATCH_ROWS * task_plan.PATCH_COLUMNS)
+_PLAIN_PATCH = tl.constexpr(task_plan.PLAIN_PATCH)
 # Triton can loop over a tuple of tensors only by a literal tuple, so those below spell out this range.
-_BUNDLE = tl.constexpr(plan.BUNDLE)
+_BUNDLE = tl.constexpr(task_plan.BUNDLE)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from lowshot_ext.ops.orthogonality.triton_backend.plan import ALIGNMENT, Layer
+from lowshot_ext.ops.orthogonality.triton_backend.task_plan import ALIGNMENT, Layer
 
 
 def position(table: Any, field: str) -> Any:

@@ -26,7 +26,7 @@ from lowshot_ext.ops.orthogonality.triton_backend.layout import (
     store_split,
     stored_block,
 )
-from lowshot_ext.ops.orthogonality.triton_backend.plan import GradientTask, ResidualTask
+from lowshot_ext.ops.orthogonality.triton_backend.task_plan import GradientTask, ResidualTask
 
 # Both kinds of task start with the same four fields and have the same size.
 _TASK_FIELDS = row_size(ResidualTask)
