@@ -111,7 +111,6 @@ class Method(nn.Module):
     """
 
     min_base_classes: ClassVar[int] = 0
-    least_base_classes: ClassVar[int] = 0
     max_classes = MAX_CLASSES
     keeps_rows = False
     trains: ClassVar[bool] = False
@@ -127,7 +126,6 @@ class Method(nn.Module):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        cls.min_base_classes = cls.least_base_classes = vars(cls).get("least_base_classes", cls.min_base_classes)
         # The promise was made for the steps of the class that made it.
         promiser = next(parent for parent in cls.__mro__ if "means_suffice" in vars(parent))
         if any(getattr(cls, step) is not getattr(promiser, step, None) for step in _SCORING_STEPS):

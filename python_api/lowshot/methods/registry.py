@@ -45,7 +45,6 @@ _BUILT_IN: dict[str, type[Method]] = {
     "covariance-prior": CovariancePrior,
 } | dict.fromkeys(VARIANTS, CPAAN)
 METHODS = dict(_BUILT_IN)
-METHOD_NAMES = (*METHODS, "auto")
 
 # "auto" stands for a choice that is made on the data, and "all" for every method.
 _RESERVED_NAMES = ("auto", "all")
