@@ -60,6 +60,19 @@ def test_each_way_is_turned_as_its_turns_say():
         assert torch.equal(turned, image.rot90(turns, (1, 2)))
 
 
+def test_a_flip_keeps_the_left_turn_and_the_right_turn_apart():
+    images = torch.randn(60, 1, 3, 8, 8)
+    episode = augment(
+        images, torch.arange(60), Recipe(head="softmax", query=("flip",), task=("rotate",), task_chance=1)
+    )
+    outcomes = set()
+    for image, turns, result in zip(images[:, 0], episode.turns.tolist(), episode.queries.images, strict=True):
+        is_mirrored = not torch.equal(result, image.rot90(turns, (1, 2)))
+        assert torch.equal(result, (image.flip(2) if is_mirrored else image).rot90(turns, (1, 2)))
+        outcomes.add((turns, is_mirrored))
+    assert len(outcomes) == 6
+
+
 def test_caps_limit_the_distinct_images_and_classes(pictures):
     store = ImageStore(open_images(*pictures([20] * 6)), Preprocessing(16), 0)
     sampler = Sampler(store, Recipe(ways=2, shots=2, support_images=5, query_images=4, classes=3), 0)

@@ -15,8 +15,9 @@ from lowshot.orthoshot.recipe import Recipe
 from lowshot.orthoshot.trainer import History
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-# What the release that wrote training-1-photos gave when it was not stopped.
-UNBROKEN_LOSSES = [[12.568851, 0.212802], [12.052649, 0.212742], [8.514023, 0.212504], [10.814332, 0.212353]]
+# The losses of the runs in training-1-photos and training-2, as their own releases gave them when not stopped.
+VERSION_1_LOSSES = [[12.568851, 0.212802], [12.052649, 0.212742], [8.514023, 0.212504], [10.814332, 0.212353]]
+VERSION_2_LOSSES = [3.533628, 3.800568, 3.827526, 3.602516]
 
 
 def test_a_version_1_checkpoint_opens_whole(tmp_path):
@@ -37,6 +38,13 @@ def test_a_version_1_run_of_the_defaults_ends_with_the_recipe_that_it_began_with
         train(checkpoint=checkpoint, penalty=0)
     for _ in range(2):  # The first call leaves the file in today's format.
         trained = train(checkpoint=checkpoint)
-        np.testing.assert_allclose(trained.history.losses, UNBROKEN_LOSSES, rtol=1e-4)
+        np.testing.assert_allclose(trained.history.losses, VERSION_1_LOSSES, rtol=1e-4)
         assert (trained.last.name, trained.recipe.head, trained.recipe.penalty) == ("conv4", "linear", 0.1)
         assert not trained.last.preprocessing.mirror
+
+
+@pytest.mark.usefixtures("narrow_networks")
+def test_a_version_2_run_resumes(train, tmp_path):
+    trained = train(checkpoint=shutil.copy(FIXTURES / "training-2", tmp_path), batch=8)
+    np.testing.assert_allclose(np.array(trained.history.losses)[:, 0], VERSION_2_LOSSES, rtol=1e-4)
+    assert (trained.last.name, trained.recipe.head, trained.recipe.centre) == ("conv4-tapered", "softmax", True)

@@ -21,6 +21,7 @@ class Labelled(NamedTuple):
 
     images: Tensor  # [n, 3, size, size]
     targets: Tensor  # [n, ways], each row summing to 1
+    is_sideways: Tensor | None = None  # [n], whether an image has had an odd number of quarter turns
 
 
 class Episode(NamedTuple):
@@ -59,13 +60,17 @@ def crop(batch: Labelled) -> Labelled:
     max_shift = _max_shift(size)
     shifts = torch.randint(-max_shift, max_shift + 1, (2, count, 1), device=device)
     rows, columns = (torch.arange(size, device=device) + shifts).clamp(0, size - 1)
-    return Labelled(_gather(batch.images, rows[:, :, None], columns[:, None]), batch.targets)
+    return batch._replace(images=_gather(batch.images, rows[:, :, None], columns[:, None]))
 
 
 def flip(batch: Labelled) -> Labelled:
     """Mirrors half of the images."""
     images = batch.images
-    return Labelled(torch.where(_coin(images, 0.5), images.flip(-1), images), batch.targets)
+    mirrored = images.flip(-1)
+    if batch.is_sideways is not None:
+        # The mirror turns with the image. Otherwise a class turned left would look just like the same one turned right.
+        mirrored = torch.where(batch.is_sideways[:, None, None, None], images.flip(-2), mirrored)
+    return batch._replace(images=torch.where(_coin(images, 0.5), mirrored, images))
 
 
 def _boxes(images: Tensor, in_range: Tensor) -> Tensor:
@@ -85,15 +90,15 @@ def selfmix(batch: Labelled) -> Labelled:
     source_rows, source_columns = line + source - target
     rows = torch.where(inside, source_rows[:, :, None], line[:, None])
     columns = torch.where(inside, source_columns[:, None], line)
-    return Labelled(_gather(images, rows, columns), batch.targets)
+    return batch._replace(images=_gather(images, rows, columns))
 
 
 def _mix(batch: Labelled, shares: Tensor) -> Labelled:
     """Mixes each image with another, whose part in each pixel is `shares`: [n, 1, size, size] or [n, 1, 1, 1]."""
-    images, targets = batch
+    images, targets, is_sideways = batch
     partners = torch.rand(len(images), device=images.device).argsort()
     target_shares = shares.flatten(1).mean(1, keepdim=True)
-    return Labelled(images.lerp(images[partners], shares), targets.lerp(targets[partners], target_shares))
+    return Labelled(images.lerp(images[partners], shares), targets.lerp(targets[partners], target_shares), is_sideways)
 
 
 def cutmix(batch: Labelled) -> Labelled:
@@ -146,10 +151,11 @@ def _new_classes(images: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
     return images, turns
 
 
-def _augmented(images: Tensor, names: tuple[str, ...]) -> Labelled:
+def _augmented(images: Tensor, turns: Tensor, names: tuple[str, ...]) -> Labelled:
     ways, per_way = images.shape[:2]
     targets = torch.eye(ways, device=images.device)[:, None].expand(ways, per_way, ways)
-    batch = Labelled(images.flatten(0, 1), targets.flatten(0, 1))
+    is_sideways = (turns % 2 == 1)[:, None].expand(ways, per_way)
+    batch = Labelled(images.flatten(0, 1), targets.flatten(0, 1), is_sideways.flatten())
     if per_way > 0:
         for name in names:
             batch = AUGMENTATIONS[name](batch)
@@ -169,6 +175,6 @@ def augment(images: Tensor, classes: Tensor, recipe: Recipe) -> Episode:
     """
     images, turns = _new_classes(images, recipe)
     shots = 0 if recipe.classifies else recipe.shots
-    support = _augmented(images[:, :shots], recipe.support)
-    queries = _augmented(images[:, shots:], recipe.query)
+    support = _augmented(images[:, :shots], turns, recipe.support)
+    queries = _augmented(images[:, shots:], turns, recipe.query)
     return Episode(support, queries, classes[: len(turns)], turns)

@@ -74,10 +74,19 @@ class Recipe:
 
 
 _CROP_AND_FLIP = ("crop", "flip")
-# In a short run, plain classification learns more from each image than episodes do, and stronger augmentation
-# only slows it. The episode's size and the support's augmentations serve anyone who changes the head.
+# In a short run, plain classification learns more from each image than episodes do, and CutMix only slows it.
 _PHOTOS = Recipe(
-    head="softmax", batch=64, ways=32, shots=2, queries=2, support=_CROP_AND_FLIP, query=_CROP_AND_FLIP, mirror=True
+    head="softmax",
+    batch=64,
+    query=_CROP_AND_FLIP,
+    task=("rotate",),
+    centre=True,
+    mirror=True,
+    # These serve anyone who changes to a head that learns from episodes.
+    ways=32,
+    shots=2,
+    queries=2,
+    support=_CROP_AND_FLIP,
 )
 RECIPES = {
     "plain": Recipe(),
@@ -86,13 +95,11 @@ RECIPES = {
         _PHOTOS,
         batch=256,
         query=(*_CROP_AND_FLIP, "cutmix"),
-        task=("rotate",),
         task_chance=0.5,
         optimiser="sgd",
         learning_rate=0.1,
         weight_decay=5e-4,
         decay_biases=True,
-        centre=True,
     ),
     # A mirrored character is another character, and a turned one is a good new class.
     "characters": Recipe(
@@ -117,9 +124,10 @@ RECIPES = {
 
 def fine_tuning(recipe: Recipe) -> Recipe:
     """Returns `recipe` made gentle, for a pretrained network, which is far from orthogonal and has much to lose."""
-    # Unlike a fresh softmax head, cosines do not depend on the scale of the network's features.
-    head = "linear" if recipe.classifies else recipe.head
-    return replace(recipe, head=head, learning_rate=5e-5, penalty=0.0, optimiser="adamw", centre=False, mirror=False)
+    if recipe.classifies:
+        # Cosines suit features of any scale, and turned classes would teach it what it has never needed.
+        recipe = replace(recipe, head="linear", task=())
+    return replace(recipe, learning_rate=5e-5, penalty=0.0, optimiser="adamw", centre=False, mirror=False)
 
 
 def checked_changes(settings: Mapping[str, Any]) -> dict[str, Any]:
