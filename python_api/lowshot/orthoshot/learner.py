@@ -11,8 +11,6 @@ from lowshot.images.networks import UnitVector
 from lowshot.orthoshot.augmentation import QUARTER_TURNS, Episode
 from lowshot.orthoshot.recipe import Recipe
 from lowshot_ext import OrthogonalityPenalty, prototype_cross_entropy
-from lowshot_ext.ops.orthogonality.arguments import describe, layer_shapes
-from lowshot_ext.ops.orthogonality.arguments.layers import settings_of
 
 _RIDGE = 50.0
 # R2-D2's ridge is meant for features far longer than 1, so unit vectors are stretched to this length.
@@ -87,10 +85,8 @@ class Learner(nn.Module):
                 self.penalty = OrthogonalityPenalty(network)
             except ValueError as error:
                 raise InputError("this backbone has no convolution to penalise; use --penalty 0") from error
-            layers = self.penalty.layers.values()
-            shapes = layer_shapes(describe([layer.weight for layer in layers], list(map(settings_of, layers))))
             # Dividing by a layer's number of singular values makes one weight suit any width.
-            weights = [recipe.penalty / shape.singular_values for shape in shapes]
+            weights = [recipe.penalty / count for count in self.penalty.singular_value_counts().values()]
             self.register_buffer("penalty_weights", torch.tensor(weights), persistent=False)
 
     def forward(self, episode: Episode) -> Tensor:
