@@ -1,11 +1,9 @@
-"""Accuracy and speed of backbones, with a few images of each class and nothing else.
+"""Accuracy and speed of backbones, with a few images of each class and nothing else."""
 
-usage: python -m benchmarks.backbone_choice IMAGES CLASSES.txt BACKBONE...
-"""
-
+import argparse
 import os
-import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,31 +13,50 @@ from lowshot.images.backbone import load_backbone
 from lowshot.io.sources import open_images
 from lowshot.io.text_files import read_class_list
 
-IMAGES_EACH, SHOTS, DRAWS = 25, 5, 20
+IMAGES_PER_CLASS = 25
+SHOTS = 5
+DRAWS = 20
+
+
+def rows_and_labels(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Features [classes, n, D] as rows [classes * n, D], with their class numbers."""
+    classes, per_class, _ = features.shape
+    return np.concatenate(features), np.arange(classes).repeat(per_class)
 
 
 def accuracy(features: np.ndarray, method: str) -> float:
-    """Of features [classes, IMAGES_EACH, D]."""
-    rng, scores = np.random.default_rng(0), []
+    """The mean percentage of right answers over the draws, for features [classes, IMAGES_PER_CLASS, D]."""
+    rng = np.random.default_rng(0)
+    scores = []
     for _ in range(DRAWS):
-        parts = np.split(features[:, rng.permutation(IMAGES_EACH)], [SHOTS], 1)
-        support, queries = ((np.concatenate(part), np.arange(len(part)).repeat(part.shape[1])) for part in parts)
-        scores.append(LowShotClassifier(method).fit(*support).score(*queries))
+        shuffled = features[:, rng.permutation(IMAGES_PER_CLASS)]
+        model = LowShotClassifier(method).fit(*rows_and_labels(shuffled[:, :SHOTS]))
+        scores.append(model.score(*rows_and_labels(shuffled[:, SHOTS:])))
     return 100 * np.mean(scores)
 
 
-def main(source: str, classes: str, *backbones: str) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("images", help="labelled images, in any layout")
+    parser.add_argument("classes", type=Path, help="a text file of the classes to use")
+    parser.add_argument("backbones", nargs="+")
+    parser.add_argument("--mirror", action="store_true", help="average each image's features with its mirror image's")
+    arguments = parser.parse_args()
+
     os.environ["LOWSHOT_CACHE"] = "off"
-    images = open_images(source, need_labels=True)
-    names = read_class_list(Path(classes), images.labels)
-    images = images.at(np.concatenate([np.flatnonzero(images.labels == name)[:IMAGES_EACH] for name in names]))
+    images = open_images(arguments.images, need_labels=True)
+    classes = read_class_list(arguments.classes, images.labels)
+    images = images.at(np.concatenate([np.flatnonzero(images.labels == name)[:IMAGES_PER_CLASS] for name in classes]))
     print("| Backbone | auto | prototypes | Images for each CPU second |\n|---|---|---|---|")
-    for name in backbones:
-        backbone, start = load_backbone(name), time.process_time()
-        features = embed(images, backbone).features.reshape(len(names), IMAGES_EACH, -1)
+    for name in arguments.backbones:
+        backbone = load_backbone(name)
+        if arguments.mirror:
+            backbone.preprocessing = replace(backbone.preprocessing, mirror=True)
+        start = time.process_time()
+        features = embed(images, backbone).features.reshape(len(classes), IMAGES_PER_CLASS, -1)
         speed = len(images) / (time.process_time() - start)
         print(f"| `{name}` | {accuracy(features, 'auto'):.1f} | {accuracy(features, 'prototypes'):.1f} | {speed:.0f} |")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

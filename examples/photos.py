@@ -10,10 +10,12 @@ from lowshot import LowShotClassifier
 
 def main(photos: str, new_photos: str, backbone: str = "default") -> None:
     model = LowShotClassifier(backbone=backbone).fit(photos)
-    new = model.read(new_photos)
+    new = model.read(new_photos).reported()  # This names any photo that cannot be read.
     labels, probabilities = model.predict_top(new)
-    for item, label, probability, is_known in zip(new.items, labels, probabilities, model.is_known(new), strict=True):
-        print(f"{item}: {label[0]} ({probability[0]:.0%})" if is_known else f"{item}: none of these")
+    known = model.is_known(new)
+    for row, item in enumerate(new.items):
+        answer = f"{labels[row][0]} ({probabilities[row][0]:.0%})" if known[row] else "none of these"
+        print(f"{item}: {answer}")
 
 
 if __name__ == "__main__":

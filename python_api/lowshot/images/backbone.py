@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lowshot.errors import InputError
 from lowshot.images.networks import NETWORKS
 from lowshot.images.origin import deciding_facts
-from lowshot.images.preprocessing import CROP_MODES, INTERPOLATIONS, MAX_SIZE, MIN_SIZE, Preprocessing, normalised  # noqa: F401
+from lowshot.images.preprocessing import CROP_MODES, INTERPOLATIONS, MAX_SIZE, MIN_SIZE, Preprocessing
 from lowshot.io.atomic import PathLike
 from lowshot.io.tensor_file import TensorFormat, assembling, checksum
 from lowshot.runtime.torch_state import seeded, standard_torch_state
@@ -23,7 +23,6 @@ from lowshot.runtime.torch_state import seeded, standard_torch_state
 BACKBONE_FILE = TensorFormat("backbone", 2)
 DEFAULT_NETWORK = "vit_small_patch14_dinov2.lvd142m"
 PRESET_SIZES = {"default": 168, "fast": 98}
-MOST_SIZE = MAX_SIZE
 _HUB_PREFIXES = ("hf-hub:", "timm/")
 # A file must not be able to point timm at another repository or file, by a name or by an argument.
 _PLAIN_NAME = re.compile(r"\w[\w.-]*")

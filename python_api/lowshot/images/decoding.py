@@ -70,6 +70,8 @@ def _is_deep_grey(image: Image.Image) -> bool:
 
 def _upright(image: Image.Image) -> Image.Image:
     """Pillow's `exif_transpose` also rewrites the other tags, and fails on any that is of an unusual type."""
+    if not image.info:
+        return image
     try:
         turn = _TURNS_BY_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # The pixels are whole, and viewers show them as they are stored.
@@ -101,12 +103,12 @@ def _load(data: bytes | np.ndarray, min_side: int | None = None) -> Image.Image:
 
 def _resized(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     """The part that the network sees, at its scale. It is square unless a border is to be added."""
-    if preprocessing.crop_mode == "squash":
-        view_width, view_height = image.size
-    else:
-        view_width = view_height = max(image.size) if preprocessing.crop_mode == "border" else min(image.size)
-    view_width *= preprocessing.crop
-    view_height *= preprocessing.crop
+    if image.size == (preprocessing.size, preprocessing.size) and preprocessing.crop == 1:
+        return image
+    side = max(image.size) if preprocessing.crop_mode == "border" else min(image.size)
+    is_squashed = preprocessing.crop_mode == "squash"
+    view_width = preprocessing.crop * (image.width if is_squashed else side)
+    view_height = preprocessing.crop * (image.height if is_squashed else side)
     width = min(view_width, image.width)
     height = min(view_height, image.height)
     left = (image.width - width) / 2

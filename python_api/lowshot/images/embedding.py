@@ -14,7 +14,7 @@ from lowshot.errors import InputError
 from lowshot.images.backbone import Backbone
 from lowshot.images.cache import FeatureCache, digest
 from lowshot.images.decoding import content, decode
-from lowshot.images.inference import Inference, batch_size, choose_precision, run_network  # noqa: F401
+from lowshot.images.inference import Inference, batch_size, choose_precision
 from lowshot.images.workers import attempt_each, torch_pool
 from lowshot.io.image_sets import ImageSet
 from lowshot.runtime.progress import progress

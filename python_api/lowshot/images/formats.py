@@ -10,7 +10,7 @@ from lowshot.images.pixel_values import to_8_bits
 
 with images_extra():
     import pillow_heif
-    from PIL import Image, JpegImagePlugin, PngImagePlugin
+    from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
 MAX_PIXELS = 170_000_000
 # A JPEG is decoded at up to an eighth of its size, so it may be larger.
@@ -31,12 +31,12 @@ pillow_heif.register_heif_opener()
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, _MAX_PNG_METADATA_BYTES)
 
 
-def read_header(data: bytes) -> Image.Image:
+def read_header(data: bytes) -> ImageFile.ImageFile:
     """Opens a file's bytes without decoding them. Pillow's errors for a damaged file pass through."""
     try:
         if data.startswith(_JPEG_START):
             # Image.open would apply its own limit, which is below a phone's 200 megapixels.
-            image: Image.Image = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+            image: ImageFile.ImageFile = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
         else:
             image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
     except Image.DecompressionBombError as error:
@@ -55,9 +55,9 @@ def _raw_mode(tile: tuple) -> str:
     return str(arguments[0] if isinstance(arguments, tuple) else arguments)
 
 
-def has_16_bit_colour(header: Image.Image) -> bool:
+def has_16_bit_colour(header: ImageFile.ImageFile) -> bool:
     """Whether an image from `read_header` has 16 bits for each colour, of which Pillow keeps only the high byte."""
-    tiles = getattr(header, "tile", None)
+    tiles = header.tile
     return bool(tiles) and header.mode in ("RGB", "RGBA") and _raw_mode(tiles[0])[-3:] in _OTHER_BYTE_ORDER
 
 

@@ -11,8 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-LEAST_SIZE = 16
-
 
 def _convolution_and_norm(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> list[nn.Module]:
     return [nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False), nn.BatchNorm2d(outputs)]

@@ -51,7 +51,3 @@ def normaliser(preprocessing: Preprocessing, device: torch.device) -> Callable[[
     mean = 255 * torch.tensor(preprocessing.mean, device=device)
     std = 255 * torch.tensor(preprocessing.std, device=device)
     return lambda pixels: pixels.float().sub_(mean).div_(std).permute(0, 3, 1, 2)
-
-
-def normalised(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
-    return normaliser(preprocessing, pixels.device)(pixels)

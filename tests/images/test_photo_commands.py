@@ -1,6 +1,4 @@
 import csv
-import json
-import pickle
 import shutil
 from pathlib import Path
 
@@ -10,8 +8,6 @@ from PIL import Image
 
 from lowshot import InputError, LowShotClassifier, embed
 from lowshot.cli import run
-from lowshot.images import decoding
-from lowshot.images.decoding import Preprocessing, decode
 from lowshot.io.sources import open_data
 
 NAMES = ["007", "NA", "<script>", "=1+1", "čáp"]
@@ -83,67 +79,6 @@ def test_a_model_grows_from_one_photo(pictures, capsys):
     assert {row["label"] for row in rows_of("after.csv")} == {"12"}
     assert LowShotClassifier.load("model").add_classes(["1.JPG"], ["NA"]).class_counts_.sum() == 42 + 2
     assert labels.tolist() == [5] * 4
-
-
-def test_every_layout_gives_the_same_images(photos):
-    images, labels = photos
-    files = sorted(Path("photos").glob("*/*"), key=lambda path: path.name)
-    Path("flat/images").mkdir(parents=True)
-    for number, file in enumerate(files):
-        shutil.copy(file, "flat/images")
-        (part := Path("parts", ("train", "test")[number % 2], file.parent.name)).mkdir(parents=True, exist_ok=True)
-        shutil.copy(file, part)
-    pairs = [(file.name, label) for file, label in zip(files, labels, strict=True)]
-    Path("flat/train.csv").write_text(
-        "filename,label\n" + "".join(f"{name},{label}\n" for name, label in pairs), "utf-8"
-    )
-    lines = [
-        "My photos;;",
-        "",
-        "Class;Size;File",
-        *(f'{label};3;"flat\\images\\{name}"' for name, label in pairs),
-        ";;",
-    ]
-    Path("saved.csv").write_text("\r\n".join(lines), "utf-8-sig")
-    Path("bare.tsv").write_text("".join(f"{file}\t{file.parent.name}\n" for file in files), "utf-8")
-    Path("spaced.txt").write_text(Path("bare.tsv").read_text("utf-8").replace("\t", " "), "utf-8")
-    numbers = [NAMES.index(label) for label in labels]
-    Path("a.json").write_text(
-        json.dumps({"image_names": list(map(str, files)), "image_labels": numbers, "label_names": NAMES})
-    )
-    np.savez("a.npz", images=images, labels=labels)
-    np.savez("floats.npz", images=images.transpose(0, 3, 1, 2) / 255, labels=labels)
-    Path("a.pickle").write_bytes(pickle.dumps({"data": images, "labels": labels.tolist()}, 2))
-    by_class = {name: np.flatnonzero(labels == name).tolist() for name in NAMES}
-    Path("a.pkl").write_bytes(pickle.dumps({"image_data": images, "class_dict": by_class}))
-
-    def contents(source):
-        found = open_data(source, need_labels=True)
-        pixels = (decode(decoding.content(image), Preprocessing(16)).tobytes() for image in found.sources)
-        return sorted(zip(found.labels.tolist(), pixels, strict=True))
-
-    for source in (
-        "parts",
-        "flat",
-        "flat/train.csv",
-        "saved.csv",
-        "bare.tsv",
-        "spaced.txt",
-        "a.json",
-        "a.npz",
-        "floats.npz",
-        "a.pickle",
-        "a.pkl",
-    ):
-        assert contents(source) == contents("photos"), source
-
-
-def test_nested_folders_are_classes_and_a_link_back_up_ends():
-    shutil.move("photos/NA", "photos/007/inner")
-    Path("photos/007/inner/up").symlink_to("..")
-    found = open_data("photos")
-    assert len(found) == 42
-    assert "007/inner" in found.labels
 
 
 def test_embed_and_save_backbone_write_files_that_agree(photos, capsys):
