@@ -66,7 +66,6 @@ class HubRequest(http.server.BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
     with Hub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         address = f"http://127.0.0.1:{server.server_port}"
         settings = {
             "ENDPOINT": address,
@@ -79,6 +78,11 @@ def hub(tmp_path, monkeypatch):
         for name, value in settings.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        # Older clients keep their own copy of the template.
+        template = settings["HUGGINGFACE_CO_URL_TEMPLATE"]
+        monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        assert huggingface_hub.hf_hub_url("a/b", "c").startswith(address), "the client would ask the real hub"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
 
@@ -246,6 +250,14 @@ def test_a_pickle_leaves_out_the_network(backbone_file):
 def test_a_wrong_name_is_explained(spec, message):
     with pytest.raises(InputError, match=message):
         load_backbone(spec)
+
+
+@pytest.mark.parametrize("config", ['{"model_type": "dinov2"}', "not JSON"])
+def test_a_folder_from_another_library_is_explained(config):
+    Path("saved").mkdir()
+    Path("saved/config.json").write_text(config)
+    with pytest.raises(InputError, match=r"saved.config\.json: .*(not a timm model|JSON)"):
+        load_backbone("saved")
 
 
 def test_a_size_that_the_network_cannot_take_is_explained():

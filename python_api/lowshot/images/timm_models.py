@@ -1,15 +1,15 @@
 """Finds and builds timm's networks. Their weights come through `hub.fetch`, so that their revision is known."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from lowshot.errors import InputError, images_extra
+from lowshot.errors import InputError, about, images_extra
 from lowshot.images.hub import fetch, first_line
 from lowshot.images.preprocessing import Preprocessing
+from lowshot.io.text_files import read_json
 from lowshot.runtime.torch_state import seeded
 
 with images_extra():
@@ -75,18 +75,29 @@ def load_published(name: str, revision: str | None) -> Pretrained:
     return Pretrained(network, _name_of(network), {}, revision)
 
 
+def _read_config(path: Path) -> dict[str, Any]:
+    config = read_json(path)
+    if not isinstance(config, dict) or "architecture" not in config:
+        raise InputError("is not a timm model, since it names no 'architecture'")
+    return config
+
+
 def download_repository(repository: str, revision: str | None) -> Path:
     """The folder on this machine that holds the config and the weights of a timm model on the hub."""
     config = fetch(repository, [_CONFIG], revision)
+    with about(repository):
+        _read_config(config.path)
     fetch(repository, _WEIGHTS, config.revision)
     return config.path.parent
 
 
 def load_folder(folder: Path) -> Pretrained:
     """Loads a model that timm saved, with the arguments that set it apart from timm's model of the same name."""
+    with about(folder / _CONFIG):
+        saved_config = _read_config(folder / _CONFIG)
     network: Any = create(f"local-dir:{folder}", pretrained=True)
     name = _name_of(network)
-    model_args = dict(json.loads((folder / _CONFIG).read_bytes()).get("model_args") or {})
+    model_args = dict(saved_config.get("model_args") or {})
     model_args.pop("num_classes", None)
     # timm also takes the size to build for from the folder's config.
     config = network.pretrained_cfg
