@@ -76,9 +76,19 @@ def test_a_model_grows_from_one_photo(pictures, capsys):
     assert lowshot("add model 0.JPG --label 12 -o model") == 0
     assert lowshot("predict model . --unknown -o after.csv") == 0
     assert {row["label"] for row in rows_of("before.csv")} == {"unknown"}
-    assert {row["label"] for row in rows_of("after.csv")} == {"12"}
+    # `--unknown` is set to turn away a tenth of the known images.
+    assert [row["label"] for row in rows_of("after.csv")].count("12") >= 3
+    assert LowShotClassifier.load("model").predict(".").tolist() == ["12"] * 4
     assert LowShotClassifier.load("model").add_classes(["1.JPG"], ["NA"]).class_counts_.sum() == 42 + 2
     assert labels.tolist() == [5] * 4
+
+
+def test_nested_folders_are_classes_and_a_link_back_up_ends():
+    shutil.move("photos/NA", "photos/007/inner")
+    Path("photos/007/inner/up").symlink_to("..")
+    found = open_data("photos")
+    assert len(found) == 42
+    assert "007/inner" in found.labels
 
 
 def test_embed_and_save_backbone_write_files_that_agree(photos, capsys):
