@@ -91,6 +91,10 @@ def save_folder(name, seed=0, config=None, **model_args):
     """Writes a random network to ./saved as timm lays it out, and returns it without its classifier."""
     torch.manual_seed(seed)
     network = timm.create_model(name, pretrained_cfg_overlay=config, **model_args)
+    with torch.no_grad():
+        # timm starts biases at zero and scales at a constant, which would hide mistakes in their use.
+        for weight in network.parameters():
+            weight += 0.02 * torch.randn_like(weight)
     settings = {key: value for key, value in network.pretrained_cfg.items() if key not in ("url", "hf_hub_id")}
     description = {"architecture": settings.pop("architecture"), "pretrained_cfg": settings, "model_args": model_args}
     Path("saved").mkdir(exist_ok=True)
@@ -120,6 +124,8 @@ AT_32 = {"input_size": (3, 32, 32), "crop_pct": 1.0}
         ("test_vit", {}),
         ("test_vit", {"num_heads": 4, "init_values": 0.5, "reg_tokens": 2}),
         ("test_vit", {"global_pool": "avg"}),
+        ("test_vit", {"qk_norm": True}),
+        ("test_vit", {"qkv_bias": False}),
         ("swin_tiny_patch4_window7_224", {"embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 4}),
     ],
 )

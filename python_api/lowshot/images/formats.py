@@ -87,6 +87,8 @@ def _read_jpeg(data: bytes, min_side: int | None) -> Image.Image:
     image = read_header(data)
     if min_side:
         image.draft(None, (min_side, min_side))
+    # In one piece, the decoder never stops to wait for the interpreter's lock.
+    image.decodermaxblock = len(data)
     image.load()
     return image
 

@@ -43,36 +43,16 @@ def choose_precision(backbone: Backbone, device: torch.device) -> str:
     return "bfloat16" if has_bfloat16 and backbone.name == DEFAULT_NETWORK else "float32"
 
 
-class _ClassTokenBlock(nn.Module):
-    """A vision transformer's last block, without the work for the tokens that nothing reads."""
-
-    def __init__(self, block: nn.Module) -> None:
-        super().__init__()
-        self.block: Any = block
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        block = self.block
-        token = tokens[:, :1] + block.ls1(block.attn(block.norm1(tokens))[:, :1])
-        return token + block.ls2(block.mlp(block.norm2(token)))
-
-
-def _reads_only_class_token(network: Any) -> bool:
-    """Subclasses and other kinds of block compute other things, so the types must be exactly these."""
-    if not type(network).__module__.startswith("timm."):
-        return False
-    from timm.models.vision_transformer import Block, VisionTransformer
-
-    return type(network) is VisionTransformer and network.global_pool == "token" and type(network.blocks[-1]) is Block
-
-
 def _prepared(network: nn.Module, device: torch.device, precision: str) -> nn.Module:
     """A copy for inference, which shares each weight that needs no change. The original is left as it is."""
     copies = _prepared_copies.setdefault(network, {})
     if (device, precision) not in copies:
         shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in network.parameters()}
         prepared: Any = copy.deepcopy(network, memo=shared)
-        if _reads_only_class_token(prepared):
-            prepared.blocks[-1] = _ClassTokenBlock(prepared.blocks[-1])
+        if precision == "float32" and type(network).__module__.startswith("timm."):
+            from lowshot.images.lean_transformer import make_lean
+
+            make_lean(prepared)
         for layer in prepared.modules():
             # Autocast would convert these for every batch. Norms and residual sums stay in float32.
             if type(layer) in (nn.Linear, nn.Conv2d):
