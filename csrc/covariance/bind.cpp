@@ -1,5 +1,4 @@
-#include "common/bind.h"
-
+#include "common/fields.h"
 #include "covariance/cuda.h"
 #include "covariance/problem.h"
 
@@ -10,7 +9,6 @@ using namespace covariance;
 using namespace pybind11::literals;
 using pybind11::kw_only;
 using ShapeTuple = std::tuple<int, int, int, int, bool>;
-using SetsTuple = std::tuple<Index, Index, Index, int>;
 using SideTuple = std::tuple<Address, Address, Address, Index>;
 
 // The last argument of each call says where to run: a number of CPU threads, or a CUDA device and stream.
@@ -74,24 +72,44 @@ void backward(bool is_double, ShapeTuple shape, bool for_left, Address factors, 
   });
 }
 
-Index matrix_bytes(bool is_double, SetsTuple sets, bool backward) {
-  return with_real(is_double, [&](auto real) {
-    return LOWSHOT_DISPATCH(matrix_workspace<decltype(real)>(from_tuple<Sets>(sets), backward));
+Sets read_sets(Fields in) { return {in.integer(), in.integer(), in.integer(), int(in.integer())}; }
+
+Index matrix_bytes(Fields in) {
+  return with_real(in.flag(), [&](auto real) {
+    const Sets sets = read_sets(in.items());
+    const bool backward = in.flag();
+    return LOWSHOT_DISPATCH(matrix_workspace<decltype(real)>(sets, backward));
   });
 }
 
-void matrix(bool is_double, SetsTuple sets, Address data, Address mask, Address centred, Address out,
-            Address workspace) {
-  with_real(is_double, [&](auto real) {
-    LOWSHOT_DISPATCH(matrix_forward<decltype(real)>(from_tuple<Sets>(sets), data, mask, centred, out, workspace));
+Index matrix(Fields in) {
+  with_real(in.flag(), [&](auto real) {
+    using T = decltype(real);
+    const Sets sets = read_sets(in.items());
+    const T* data = in.address();
+    const bool* mask = in.address();
+    T* centred = in.address();
+    T* out = in.address();
+    char* workspace = in.address();
+    const GilReleased released;
+    LOWSHOT_DISPATCH(matrix_forward(sets, data, mask, centred, out, workspace));
   });
+  return 0;
 }
 
-void matrix_gradient(bool is_double, SetsTuple sets, Address centred, Address mask, Address upstream, Address out,
-                     Address workspace) {
-  with_real(is_double, [&](auto real) {
-    LOWSHOT_DISPATCH(matrix_backward<decltype(real)>(from_tuple<Sets>(sets), centred, mask, upstream, out, workspace));
+Index matrix_gradient(Fields in) {
+  with_real(in.flag(), [&](auto real) {
+    using T = decltype(real);
+    const Sets sets = read_sets(in.items());
+    const T* centred = in.address();
+    const bool* mask = in.address();
+    const T* upstream = in.address();
+    T* out = in.address();
+    char* workspace = in.address();
+    const GilReleased released;
+    LOWSHOT_DISPATCH(matrix_backward(sets, centred, mask, upstream, out, workspace));
   });
+  return 0;
 }
 
 template <class Where>
@@ -107,11 +125,11 @@ void bind_distance(pybind11::module_& module) {
 
 void bind_covariance(pybind11::module_& module) {
   bind_distance<int>(module);
-  module.def("matrix_workspace", matrix_bytes, kw_only(), "is_double"_a, "sets"_a, "backward"_a);
-  module.def("matrix_forward", matrix, WithoutGil(), kw_only(), "is_double"_a, "sets"_a, "data"_a, "mask"_a,
-             "centred"_a, "out"_a, "workspace"_a);
-  module.def("matrix_backward", matrix_gradient, WithoutGil(), kw_only(), "is_double"_a, "sets"_a, "centred"_a,
-             "mask"_a, "upstream"_a, "out"_a, "workspace"_a);
+  def_with_fields<matrix_bytes>(module, "matrix_workspace", {"is_double", "sets", "backward"});
+  def_with_fields<matrix>(module, "matrix_forward",
+                          {"is_double", "sets", "data", "mask", "centred", "out", "workspace"});
+  def_with_fields<matrix_gradient>(module, "matrix_backward",
+                                   {"is_double", "sets", "centred", "mask", "upstream", "out", "workspace"});
 #ifdef LOWSHOT_WITH_CUDA
   bind_distance<StreamTuple>(module);
 #endif
