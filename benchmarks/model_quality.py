@@ -20,6 +20,7 @@ from sklearn.preprocessing import StandardScaler, normalize
 from lowshot import LowShotClassifier
 
 MAX_QUERIES = 100
+GROWTH_STARTS = ((2, 1), (3, 2), (5, 5))
 
 
 @dataclass
@@ -77,7 +78,7 @@ def judge(model: LowShotClassifier, draw: Draw, ways: int) -> list[float]:
 
 def growth(study: Study) -> None:
     print("accuracy, mean confidence, known rows accepted, strangers accepted")
-    for ways, shots in ((2, 1), (3, 2), (5, 5)):
+    for ways, shots in GROWTH_STARTS:
         trials = []
         for draw in study.draws():
             model = LowShotClassifier().fit(*draw.take(slice(ways), slice(shots)))

@@ -11,10 +11,13 @@ from torch import Tensor
 from lowshot.data.classes import ClassMemory
 
 # For `prior_scale`. They were chosen on held-out base classes.
-_SCALE_TIMES_DEVIATION = 1.3
+_SCALE_TIMES_DEVIATION = 1.22
+# Bounds on the lead of a class's own row over the others, in logits. The first is for two classes.
 _MIN_LOGIT_LEAD = 5.0
-_MAX_LOGIT_LEAD = 14.0
+_MAX_LOGIT_LEAD = 22.0
 _PRIOR_LOG_DEVIATION = 1.0
+_MIN_OTHER_CLASSES = 3
+_NORMAL_DEVIATIONS_PER_MEDIAN = 1.4826
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,11 @@ def prior_scale(scores: Tensor, labels: Tensor) -> float:
     lead = (scores[is_own] - others.mean(1)).mean().item()
     if lead <= 0:
         return 1.0
-    deviation = others.var(1).mean().sqrt().item() if others.shape[1] > 1 else math.inf
+    # A few classes that are much alike would swell a standard deviation, so this is the median one, scaled to match.
+    centred = others - others.mean(1, keepdim=True)
+    deviation = _NORMAL_DEVIATIONS_PER_MEDIAN * (centred - centred.median()).abs().median().item()
+    if others.shape[1] < _MIN_OTHER_CLASSES:
+        return _MIN_LOGIT_LEAD * others.shape[1] / lead
     logit_lead = _SCALE_TIMES_DEVIATION * lead / max(deviation, 1e-6 * lead)
     return min(max(logit_lead, _MIN_LOGIT_LEAD), _MAX_LOGIT_LEAD) / lead
 

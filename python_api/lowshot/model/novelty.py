@@ -68,12 +68,25 @@ class Similarities(NamedTuple):
     others: Tensor  # [rows, groups]: to the nearest other class in each group
 
 
+def _small_class_means(kept: ClassRows, queries: ClassRows, size: int) -> Tensor:
+    """[queries, D]: the mean of `size` other rows of each query's class.
+
+    Other queries are best where there are enough, since the method was not fitted to them.
+    """
+    labels = queries.labels
+    rows = queries.rows()
+    counts = queries.counts[labels]
+    total = sum(rows[queries.starts[labels] + (queries.ranks + step) % counts] for step in range(1, size + 1))
+    return torch.where((counts > size)[:, None], total / size, kept.first(size).means[labels])
+
+
 def held_out_similarities(
     method: Method, memory: ClassMemory, reduced: ClassMemory, kept: ClassRows, queries: ClassRows, groups: SizeGroups
 ) -> Similarities:
-    """`memory` has the queries. `reduced` and the prepared rows `kept` lack them."""
+    """`memory` has the queries, and `reduced` and `kept` lack them. All rows are prepared."""
     labels = queries.labels
-    query_points = method.points(method.prepare(queries.rows()))
+    has_base_classes = memory.is_base.sum() >= 2
+    query_points = method.points(queries.rows())
     points = method.normalised(query_points)
     centres = method.points(memory.means)
     class_anchors = method.normalised(centres)
@@ -84,20 +97,19 @@ def held_out_similarities(
     reduced_centres = method.points(reduced.means[labels])
     product = (points * reduced_centres).sum(1)
     if method.cosine:
-        lengths = centres[labels].norm(dim=1)
-        if memory.is_base.sum() < 2:  # The space is fitted to the small classes too, which undoes about half of that.
-            lengths = (lengths * reduced_centres.norm(dim=1)).sqrt()
+        # A space that is fitted to the small classes themselves shortens their means less than it would seem to.
+        lengths = (centres[labels] if has_base_classes else reduced_centres).norm(dim=1)
         product /= lengths.clamp(min=1e-20)
     own = 2 * product - points.square().sum(1) - class_anchors[labels].square().sum(1)
     own = own.cpu()[:, None].repeat(1, len(groups.sizes))
 
     # The space is centred on the base classes. To play a small class, one of them must first leave that centre.
     base_counts = memory.counts * memory.is_base
-    shares = (base_counts / (base_counts.sum() - base_counts).clamp(min=1))[labels] * (memory.is_base.sum() >= 2)
+    shares = (base_counts / (base_counts.sum() - base_counts).clamp(min=1))[labels] * has_base_classes
     shifts = shares.to(centres)[:, None] * centres[labels]
     shifted_points = method.normalised(query_points + shifts)
     for group, size in enumerate(groups.sizes[:-1]):
-        small_anchors = method.normalised(method.points(kept.first(size).means[labels]) + shifts)
+        small_anchors = method.normalised(method.points(_small_class_means(kept, queries, size)) + shifts)
         to_small = -(shifted_points - small_anchors).square().sum(1).cpu()
         own[:, group] = to_small.where(groups.of_class[labels] > group, own[:, group])
     to_classes.scatter_(1, labels[:, None], -math.inf)

@@ -22,8 +22,8 @@ _MAX_GUESSES = 1 << 25
 
 _ROUNDS = 3
 _SHARE_ROUNDS = 3
-_SHARE_PRIOR = 0.5  # rows that every class is taken to have in the pile
-_MAX_WEIGHT = 10.0  # The whole pile counts for no more than so many labelled rows of a class.
+_SHARE_PRIOR = 5.0  # rows that every class is taken to have in the pile
+_MAX_WEIGHT = 7.0  # The whole pile counts for no more than so many labelled rows of a class.
 _SHARPNESS = 1.7  # Guesses are firmer than the model's probabilities, so that they do not blur the classes together.
 
 
