@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from lowshot.errors import InputError
 from lowshot.images.networks import NETWORKS
-from lowshot.images.origin import deciding_facts
 from lowshot.images.preprocessing import CROP_MODES, INTERPOLATIONS, MAX_SIZE, MIN_SIZE, Preprocessing
 from lowshot.io.atomic import PathLike
 from lowshot.io.tensor_file import TensorFormat, assembling, checksum
@@ -126,30 +125,26 @@ class Backbone:
         is_published = not self.weights or self.revision is not None
         return json.loads(json.dumps(self.description | {"published": is_published}))
 
-    @property
-    def identity(self) -> str:
-        return json.dumps(deciding_facts(self.origin), sort_keys=True)
-
     @cached_property
     def network(self) -> nn.Module:
         """The network in evaluation mode. It is built when first needed, so cached features need no timm or hub."""
         with standard_torch_state():
-            network = self._untrained_network() if self.weights else self._published_network()
-            if self.weights:
-                try:
-                    network.load_state_dict(self.weights)
-                except RuntimeError as error:
-                    raise InputError(f"the saved weights do not fit backbone {self.name!r}") from error
+            network = self._held_network() if self.weights else self._published_network()
             return network.eval()
 
-    def _untrained_network(self) -> nn.Module:
+    def _held_network(self) -> nn.Module:
         if self.name in NETWORKS:
             with seeded(0):
-                return NETWORKS[self.name]()
-        from lowshot.images import timm_models
+                network = NETWORKS[self.name]()
+        else:
+            from lowshot.images import timm_models
 
-        network = timm_models.create(self.name, **self.model_args)
-        timm_models.resize(network, self.model_args, self.preprocessing.size)
+            network = timm_models.create(self.name, **self.model_args)
+            timm_models.resize(network, self.model_args, self.preprocessing.size)
+        try:
+            network.load_state_dict(self.weights)
+        except RuntimeError as error:
+            raise InputError(f"the saved weights do not fit backbone {self.name!r}") from error
         return network
 
     def _published_network(self) -> nn.Module:
