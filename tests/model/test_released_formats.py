@@ -1,4 +1,4 @@
-"""Files that a release wrote. Never write them again: add new ones beside them when a format changes."""
+"""Files that a release wrote, with what that release made of them. Never write them again: add new ones beside them."""
 
 import json
 from pathlib import Path
@@ -6,14 +6,51 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lowshot import LowShotClassifier
+from lowshot import InputError, LowShotClassifier
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+EXPECTED, VERSION_1, VERSION_2 = (
+    json.loads((FIXTURES / f"{name}.json").read_text())
+    for name in ("expected", "model-1-behaviour", "model-2-behaviour")
+)
+FEATURES = np.array(EXPECTED["features"])
+NEAR_AND_FAR = np.concatenate([FEATURES[::3], FEATURES[::3][::-1] * 1.5 - FEATURES[::3] * 0.5, FEATURES[::3] * 0.3])
 
 
 @pytest.mark.parametrize("name", EXPECTED["probabilities"])
-def test_a_model_predicts_and_grows(name):
-    model, queries = LowShotClassifier.load(FIXTURES / name), EXPECTED["features"][::9]
-    np.testing.assert_allclose(model.predict_proba(queries), EXPECTED["probabilities"][name], atol=1e-4)
-    assert "new" in model.add_classes(queries[:1], ["new"]).classes_
+def test_a_version_1_model_predicts_and_grows_as_it_did(name, tmp_path):
+    LowShotClassifier.load(FIXTURES / name).save(tmp_path / "saved again")
+    for path in (FIXTURES / name, tmp_path / "saved again"):
+        model = LowShotClassifier.load(path)
+        np.testing.assert_allclose(model.predict_proba(FEATURES[::9]), EXPECTED["probabilities"][name], atol=1e-4)
+        assert model.is_known(NEAR_AND_FAR).tolist() == [digit == "1" for digit in VERSION_1[name]["known"]]
+    with pytest.warns(UserWarning, match="version 1 model keeps no examples"):
+        model.add_classes(NEAR_AND_FAR[-2:] + 1, ["a0", "a0"])
+    np.testing.assert_allclose(model.predict_proba(NEAR_AND_FAR[:2]), VERSION_1[name]["grown"], atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:A version 1 model")
+@pytest.mark.parametrize("name", ["model-1-auto", "model-1-attentive", "model-1-cpaan"])
+def test_a_version_1_model_can_lose_and_rename_classes(name):
+    model = LowShotClassifier.load(FIXTURES / name)
+    gone, renamed = model.base_classes_[:2].tolist()
+    before = model.predict(FEATURES)
+    after = model.remove_classes([gone]).rename_classes({renamed: "zebra"}).predict(FEATURES)
+    assert gone not in model.classes_
+    assert (after == np.where(before == renamed, "zebra", before))[before != gone].mean() > 0.9
+    for call in (model.novelty, model.add_unlabelled, model.remove_examples):
+        with pytest.raises(InputError, match=r"version 1 model .*fit it again"):
+            call(FEATURES)
+
+
+@pytest.mark.parametrize("name", VERSION_2)
+def test_a_version_2_model_predicts_as_it_did(name):
+    model, expected = LowShotClassifier.load(FIXTURES / name), VERSION_2[name]
+    np.testing.assert_allclose(model.predict_proba(expected["queries"]), expected["probabilities"], atol=1e-4)
+    np.testing.assert_allclose(model.novelty(expected["queries"]), expected["novelty"], atol=1e-3)
+
+
+def test_a_version_2_model_knows_its_examples_and_grows():
+    model = LowShotClassifier.load(FIXTURES / "model-2-auto")
+    assert model.remove_examples(FEATURES[:1]).class_counts_.sum() == len(FEATURES) - 1
+    assert "new" in model.add_classes(FEATURES[:1], ["new"]).classes_
