@@ -55,7 +55,7 @@ def test_every_argument_and_result_is_described(name):
     assert text
     if inspect.isclass(call) and not {"__init__", "__new__"} & set(vars(call)):
         return
-    signature = inspect.signature(call)
+    signature = inspect.signature(call.__init__ if inspect.isclass(call) and "__init__" in vars(call) else call)
     arguments = [argument for argument in signature.parameters if argument not in ("self", "cls")]
     assert [argument for argument in arguments if not re.search(rf"^\s+\**{argument}:", text, re.M)] == []
     if arguments and not inspect.isclass(call) and signature.return_annotation not in (None, "None"):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lowshot.errors import InputError, InputTypeError
 
-MOST_ROWS = 50_000_000
-MOST_DIMENSIONS = 8192
+MAX_ROWS = 50_000_000
+MAX_DIMENSIONS = 8192
 # Squared distances must fit in float32.
 LARGEST_VALUE = 1e15
 _FLOAT_TYPES = (np.float32, np.float16, np.float64)
@@ -45,10 +45,8 @@ def check_size(shape: tuple[int, ...]) -> None:
         raise InputError(f"features must have shape (rows, dimensions), got {shape}. Reshape your data")
     if shape[1] == 0:
         raise InputError(f"found 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
-    if not (0 < shape[0] <= MOST_ROWS and 0 < shape[1] <= MOST_DIMENSIONS):
-        raise InputError(
-            f"features must have 1 to {MOST_ROWS:,} rows of 1 to {MOST_DIMENSIONS} dimensions, got {shape}"
-        )
+    if not (0 < shape[0] <= MAX_ROWS and 0 < shape[1] <= MAX_DIMENSIONS):
+        raise InputError(f"features must have 1 to {MAX_ROWS:,} rows of 1 to {MAX_DIMENSIONS} dimensions, got {shape}")
 
 
 def stays_on_its_device(features: Any) -> bool:

@@ -43,6 +43,9 @@ class ClassRows:
             features: [N, D].
             classes: [N], each row's class number.
             count: the number of classes, some of which may have no row.
+
+        Returns:
+            A selection of every row.
         """
         classes = torch.as_tensor(classes)
         return cls(features, classes.argsort(stable=True), classes.bincount(minlength=count))
@@ -76,6 +79,9 @@ class ClassRows:
 
         Args:
             keep: bool [rows].
+
+        Returns:
+            A new selection.
         """
         return replace(self, order=self.order[keep], counts=self.labels[keep].bincount(minlength=len(self)))
 
@@ -84,6 +90,9 @@ class ClassRows:
 
         Args:
             keep: bool [classes].
+
+        Returns:
+            A new selection.
         """
         return replace(self, order=self.order[keep[self.labels]], counts=self.counts[keep])
 
@@ -92,6 +101,9 @@ class ClassRows:
 
         Args:
             classes: the class numbers to keep, in their new order.
+
+        Returns:
+            A new selection.
         """
         counts = self.counts[classes]
         new_starts = counts.cumsum(0) - counts
@@ -103,6 +115,9 @@ class ClassRows:
 
         Args:
             limit: the most to keep, for all classes alike or as [classes].
+
+        Returns:
+            A new selection.
         """
         return self.where(self.ranks < (limit[self.labels] if isinstance(limit, Tensor) else limit))
 
@@ -111,6 +126,9 @@ class ClassRows:
 
         Args:
             limit: [classes], how many to skip.
+
+        Returns:
+            A new selection.
         """
         return self.where(self.ranks >= limit[self.labels])
 
@@ -119,6 +137,9 @@ class ClassRows:
 
         Args:
             seed: what decides the order.
+
+        Returns:
+            A new selection.
         """
         mixed = torch.from_numpy(np.random.default_rng(seed).permutation(len(self.order)))
         by_class = self.labels[mixed].argsort(stable=True)
@@ -131,10 +152,13 @@ class ClassRows:
         return self.transform(rows) if self.transform else rows
 
     def rows(self, part: slice | Tensor = slice(None)) -> Tensor:
-        """Rows as float32 [rows, D] on the CPU.
+        """Reads rows, through `transform`.
 
         Args:
             part: which of the selected rows; by default all.
+
+        Returns:
+            Float32 [rows, D] on the CPU.
         """
         return self._read(part).cpu()
 
@@ -146,11 +170,14 @@ class ClassRows:
             yield self._read(part), self.labels[part]
 
     def mapped(self, function: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
-        """A function of every row, as [rows, D], with no second copy on the way.
+        """Applies a function to every row, with no second copy on the way.
 
         Args:
             function: from [n, D] to [n, D].
             device: where to apply it, and to keep the result.
+
+        Returns:
+            [rows, D].
         """
         result = torch.empty(len(self.order), self.dimensions, device=device)
         filled = 0
@@ -203,6 +230,9 @@ class ClassMemory:
         Args:
             dimensions: D.
             is_base: bool [classes].
+
+        Returns:
+            A memory to grow.
         """
         nothing = torch.zeros(len(is_base), dtype=torch.int64)
         return cls(torch.zeros(len(is_base), dimensions), nothing, is_base, torch.zeros(0, dimensions), nothing)
@@ -218,11 +248,14 @@ class ClassMemory:
         return self
 
     def grown(self, new: ClassRows, examples_per_class: int) -> "ClassMemory":
-        """A memory that has more rows.
+        """Adds rows.
 
         Args:
             new: prepared rows. Their classes are numbered as here, and may go on past the last.
             examples_per_class: a class's examples are filled up to so many.
+
+        Returns:
+            A new memory.
         """
 
         def padded(values: Tensor) -> Tensor:
@@ -236,29 +269,38 @@ class ClassMemory:
         return ClassMemory(means, counts, padded(self.is_base), rows, labels.bincount(minlength=len(new)))
 
     def without(self, gone: ClassRows) -> "ClassMemory":
-        """A memory whose means and counts lack some of their rows. Its examples are as they were.
+        """Takes rows out of the means and counts. The examples stay as they were.
 
         Args:
             gone: prepared rows that the classes had.
+
+        Returns:
+            A new memory.
         """
         counts = self.counts - gone.counts
         shares = gone.counts / counts.clamp(min=1)
         return replace(self, means=self.means + shares[:, None] * (self.means - gone.means), counts=counts)
 
     def with_examples(self, examples: ClassRows) -> "ClassMemory":
-        """A memory with other examples.
+        """Replaces the examples.
 
         Args:
             examples: prepared rows of the same classes.
+
+        Returns:
+            A new memory.
         """
         return replace(self, example_rows=examples.rows(), example_counts=examples.counts)
 
     def renumbered(self, numbers: Tensor, count: int) -> "ClassMemory":
-        """A memory whose classes are reordered, merged or dropped.
+        """Reorders, merges or drops classes.
 
         Args:
             numbers: [classes], each one's new number, or -1 to drop it.
             count: the new number of classes. One that gets no old class is empty.
+
+        Returns:
+            A new memory.
         """
         is_kept = numbers >= 0
 

@@ -57,12 +57,30 @@ class Backbone:
         weights: dict[str, Tensor],
         model_args: dict[str, Any] | None = None,
     ) -> "Backbone":
-        """A backbone that holds a copy of `weights`. The arguments are the class's."""
+        """Makes a backbone that holds its weights.
+
+        Args:
+            name: one of lowshot's networks, or a timm architecture.
+            preprocessing: how images are prepared for it.
+            weights: its state dict, which is copied.
+            model_args: keywords for timm's constructor.
+
+        Returns:
+            The backbone.
+        """
         copies = {key: value.detach().to("cpu", copy=True) for key, value in weights.items()}
         return cls(name, preprocessing, checksum("", copies), copies, model_args=dict(model_args or {}))
 
     def with_weights(self, weights: dict[str, Tensor], preprocessing: Preprocessing | None = None) -> "Backbone":
-        """The same architecture with a copy of other `weights`, and with other `preprocessing` if it is given."""
+        """Gives the same architecture other weights.
+
+        Args:
+            weights: a state dict, which is copied.
+            preprocessing: by default, this backbone's.
+
+        Returns:
+            A new backbone.
+        """
         return Backbone.of(self.name, preprocessing or self.preprocessing, weights, self.model_args)
 
     @classmethod
@@ -72,6 +90,9 @@ class Backbone:
         Args:
             description: its `description`, from this or any earlier version.
             weights: its `weights`.
+
+        Returns:
+            The backbone.
 
         Raises:
             KeyError, TypeError, ValueError: if the description is not sound. Call it within `assembling`.

@@ -52,7 +52,11 @@ class Augmenting(Method):
         self.set_head(head)
 
     def set_head(self, head: Head) -> None:
-        """Chooses the final classifier, `head`, before the first `update`."""
+        """Chooses the final classifier, before the first `update`.
+
+        Args:
+            head: "prototype" or "linear".
+        """
         self.linear = LinearHead() if head == "linear" else None
         self.max_classes = MAX_LINEAR_CLASSES if self.linear else type(self).max_classes
 
@@ -99,7 +103,14 @@ class Augmenting(Method):
         return teacher.examples.classes(teacher.is_base), self.points(teacher.means[teacher.is_base])
 
     def features(self, points: Tensor) -> Tensor:
-        """Turns generated `points` [rows, D] back into features [rows, D], undoing the space and the power."""
+        """Undoes the space and the power.
+
+        Args:
+            points: generated points [rows, D].
+
+        Returns:
+            Features [rows, D].
+        """
         return signed_power(self.space.inverse(points), 1 / self.power)
 
     def filled_size(self, memory: ClassMemory) -> int:
@@ -116,7 +127,7 @@ class Augmenting(Method):
         return min(_MAX_GENERATED, round(sizes[teacher.is_base].double().mean().item()))
 
     def class_centres(self, memory: ClassMemory, which: Tensor) -> Tensor:
-        """A small class's centre is the mean of its real rows and of those that fill it up."""
+        # A small class's centre is the mean of its real rows and of those that fill it up.
         centres = super().class_centres(memory, which)
         size = self._target_size(memory)
         is_small = which & ~memory.is_base & (memory.counts < size)

@@ -113,10 +113,13 @@ class PlainSpace(nn.Module):
         self.unit = unit.to(self.unit)
 
     def forward(self, features: Tensor) -> Tensor:
-        """Points [..., D] in the space.
+        """Maps rows into the space.
 
         Args:
             features: prepared rows [..., D].
+
+        Returns:
+            Points [..., D].
         """
         return (features - self.centre) / self.unit
 
@@ -125,15 +128,21 @@ class PlainSpace(nn.Module):
 
         Args:
             points: [..., D].
+
+        Returns:
+            Prepared rows [..., D].
         """
         return points * self.unit + self.centre
 
     def prototypes(self, means: Tensor, counts: Tensor) -> Tensor:
-        """The best guess at each class's centre, [..., D].
+        """Gives the best guess at each class's centre.
 
         Args:
             means: [..., D], the mean of each class's points.
             counts: [...], how many points that is.
+
+        Returns:
+            Points [..., D].
         """
         return means
 
@@ -209,10 +218,13 @@ class WhitenedSpace(PlainSpace):
         return super().inverse(self._apply_basis(points, inverse_basis, 1 / self.outside_scale))
 
     def folded(self, prototypes: Tensor) -> Tensor:
-        """Directions [C, D] whose product with `features - centre` is that of `prototypes` with the points.
+        """Moves the work of `forward` from the queries to the prototypes.
 
         Args:
             prototypes: points [C, D].
+
+        Returns:
+            Directions [C, D], whose product with `features - centre` is that of `prototypes` with the points.
         """
         return self._apply_basis(prototypes, self.basis.T, self.outside_scale) / self.unit
 

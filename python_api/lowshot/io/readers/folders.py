@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowshot.data.arrays import MOST_ROWS
+from lowshot.data.arrays import MAX_ROWS
 from lowshot.data.labels import text_labels
 from lowshot.errors import InputError, about
 from lowshot.io.image_names import is_image_name
@@ -58,8 +58,8 @@ def _walk(root: Path) -> _Contents:
         contents.other_files.extend(folder / name for name in files if not is_image_name(name))
         if not subfolders and not any(map(is_image_name, files)):
             contents.empty_folders.append(folder)
-        if len(contents.images) > MOST_ROWS:
-            raise InputError(f"holds more than {MOST_ROWS:,} images")
+        if len(contents.images) > MAX_ROWS:
+            raise InputError(f"holds more than {MAX_ROWS:,} images")
     return contents
 
 
