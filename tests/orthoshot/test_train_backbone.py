@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from lowshot import InputError, embed
+from lowshot import InputError, embed, train_backbone
 from lowshot.cli import run
 from lowshot.images.preprocessing import normaliser
 from lowshot.orthoshot import image_store, plan, recipe
@@ -161,6 +161,16 @@ def test_the_defaults_suit_the_images_and_the_device(device, are_characters, pre
 def test_a_mistake_is_named(train, options, message):
     with pytest.raises(InputError, match=message):
         train(**options)
+
+
+@pytest.mark.parametrize(
+    ("train_classes", "message"),
+    [([], "at least 2 classes"), (["a", "e"], "'e' is not in the data"), (["a", "c "], "training classes too: c")],
+)
+def test_class_names_are_read_as_labels_are_and_checked(pictures, train_classes, message):
+    images, numbers = pictures([6] * 4)
+    with pytest.raises(InputError, match=message):
+        train_backbone(images, train_classes, ["c ", "d"], labels=np.array(["a", "b", "c ", "d"])[numbers])
 
 
 @pytest.fixture

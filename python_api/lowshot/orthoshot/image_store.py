@@ -94,8 +94,9 @@ class ImageStore:
         """Returns the images at `places`, as uint8 [*places.shape, size, size, 3] on the CPU."""
         if self.pixels is not None:
             return torch.from_numpy(self.pixels.numpy()[places])
-        images = list(attempt_each(self._decode, self._image_numbers[places.ravel()]))
-        for image in images:
-            if isinstance(image, InputError):
-                raise image
+        images = []
+        for decoded in attempt_each(self._decode, self._image_numbers[places.ravel()]):
+            if isinstance(decoded, InputError):
+                raise decoded
+            images.append(decoded)
         return torch.from_numpy(np.stack(images)).unflatten(0, places.shape)

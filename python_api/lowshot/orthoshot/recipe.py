@@ -73,7 +73,7 @@ class Recipe:
         return 2 if "blend" in self.task or "union" in self.task else 1
 
 
-_CROP_AND_FLIP = ("crop", "flip")
+_CROP_AND_FLIP: _ImageAugmentations = ("crop", "flip")
 # In a short run, plain classification learns more from each image than episodes do, and CutMix only slows it.
 _PHOTOS = Recipe(
     head="softmax",

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from lowshot.data.labels import as_labels
 from lowshot.errors import InputError, about, check_choice
 from lowshot.images.backbone import Backbone, load_backbone
 from lowshot.images.networks import NETWORKS
@@ -63,8 +64,12 @@ class Trained:
 
 
 def _class_names(classes: Any, labels: np.ndarray) -> np.ndarray:
-    with about(classes if is_path(classes) else None):
-        names = read_class_list(Path(classes), labels) if is_path(classes) else np.array(list(classes))
+    if is_path(classes):
+        with about(classes):
+            names = read_class_list(Path(classes), labels)
+    else:
+        listed = list(classes)
+        names = as_labels(listed, len(listed)) if listed else labels[:0]
     unknown = set(names.tolist()) - set(np.unique(labels).tolist())
     if unknown:
         raise InputError(f"class {min(unknown)!r} is not in the data")

@@ -68,7 +68,7 @@ _RECIPES: dict[str, dict[str, Any]] = {
         "weight_decay": 2e-5,
     },
 }
-_FINE_TUNING = {"learning_rate": 5e-5, "penalty": 0.0, "optimiser": "adamw"}
+_FINE_TUNING: dict[str, Any] = {"learning_rate": 5e-5, "penalty": 0.0, "optimiser": "adamw"}
 _DEFAULT_MINUTES = {"cpu": 10.0, "cuda": 30.0}
 _MIN_MINUTES_FOR_RESNET = 5
 
