@@ -66,7 +66,7 @@ def test_the_main_calls_have_examples():
     assert [name for name in MAIN_CALLS.split() if ">>> " not in CALLS[name].__doc__] == []
 
 
-@pytest.mark.parametrize("name", modules_with_examples())
+@pytest.mark.parametrize("name", list(modules_with_examples()))
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     outcome = doctest.testmod(importlib.import_module(name), optionflags=doctest.ELLIPSIS)

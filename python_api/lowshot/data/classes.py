@@ -13,8 +13,9 @@ from lowshot.data.arrays import Features, tensor_of
 from lowshot_ext import class_prototypes
 
 MIN_BASE_ROWS = 10
+_CHUNK_VALUES = 1 << 20
 # Version 1 checkpoints of CP-AAN hold a hash of the class means, whose last bits depend on this.
-_CHUNK_VALUES = 1 << 22
+_CHUNK_VALUES_FOR_MEANS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -147,8 +148,10 @@ class ClassRows:
 
     def _read(self, part: slice | Tensor) -> Tensor:
         places = self.order[part]
-        chosen = self.features[places if isinstance(self.features, Tensor) else places.numpy()]
-        rows = tensor_of(chosen).float()
+        if isinstance(self.features, Tensor):
+            rows = self.features.index_select(0, places.to(self.features.device)).float()
+        else:
+            rows = tensor_of(self.features[places.numpy()]).float()
         return self.transform(rows) if self.transform else rows
 
     def rows(self, part: slice | Tensor = slice(None)) -> Tensor:
@@ -164,7 +167,10 @@ class ClassRows:
 
     def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Rows on the features' own device, and their classes on the CPU, a few megabytes at a time."""
-        step = 1 + _CHUNK_VALUES // self.dimensions
+        return self._chunks(_CHUNK_VALUES)
+
+    def _chunks(self, values: int) -> Iterator[tuple[Tensor, Tensor]]:
+        step = 1 + values // self.dimensions
         for first in range(0, len(self.order), step):
             part = slice(first, first + step)
             yield self._read(part), self.labels[part]
@@ -190,7 +196,7 @@ class ClassRows:
     def means(self) -> Tensor:
         """[classes, D] on the CPU. A class with no rows has zeros."""
         sums = torch.zeros(len(self), self.dimensions, dtype=torch.float64)
-        for rows, labels in self.chunks():
+        for rows, labels in self._chunks(_CHUNK_VALUES_FOR_MEANS):
             first = int(labels[0])
             counts = (labels - first).bincount()
             means = class_prototypes(rows, (labels - first).to(rows.device), len(counts)).cpu()

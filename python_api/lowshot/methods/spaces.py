@@ -10,12 +10,15 @@ from lowshot.data.classes import ClassRows
 from lowshot_ext import covariance
 
 _ROWS_TO_TRUST_A_VARIANCE = 4
+_MAX_FLOAT32_RATIO = 1e5
+# A smaller ridge could drown in the rounding of a covariance that was summed in float32.
+_MIN_QUICK_RIDGE = 1e-3
 
 
 def _residuals(data: ClassRows) -> Iterator[Tensor]:
     """Each row less its class's mean, a chunk at a time."""
     for rows, labels in data.chunks():
-        yield rows - data.means[labels].to(rows.device)
+        yield rows - data.means.index_select(0, labels).to(rows.device)
 
 
 def _first_positive(*variances: Tensor) -> Tensor:
@@ -41,7 +44,7 @@ def _centre_and_unit(data: ClassRows, standardise: bool) -> tuple[Tensor, Tensor
     means = data.means.double()
     weights = data.counts.double() / data.counts.sum()
     centre = weights @ means
-    within = sum(chunk.double().square().sum(0).cpu() for chunk in _residuals(data)) / data.counts.sum()
+    within = sum(chunk.square_().sum(0).cpu().double() for chunk in _residuals(data)) / data.counts.sum()
     between = (means - centre).square()
     column_variances = torch.ones((), dtype=torch.float64)
     if standardise:
@@ -157,7 +160,7 @@ class WhitenedSpace(PlainSpace):
         mix: the prior's covariance is that of the class means, plus `mix` W.
         floor: it also gets `floor` r, for the directions that so few means cannot span.
         standardise: as in `PlainSpace`.
-        quick: whether to sum products in float32, and to work in the rows' span when they are fewer than their
+        quick: whether to use float32 where it will do, and to work in the rows' span when they are fewer than their
             dimensions. That keeps every distance and angle, but may turn the axes.
     """
 
@@ -178,7 +181,7 @@ class WhitenedSpace(PlainSpace):
         self.ridge = ridge
         self.mix = mix
         self.floor = floor
-        self.quick = quick
+        self.quick = quick and ridge >= _MIN_QUICK_RIDGE
         for name in ("span", "basis", "spread", "outside_scale"):
             self.register_buffer(name, torch.empty(0))
 
@@ -191,13 +194,17 @@ class WhitenedSpace(PlainSpace):
     def fit(self, data: ClassRows) -> None:
         super().fit(data)
         scatter = self._shared_scatter(data)
-        identity = torch.eye(len(scatter.within), dtype=torch.float64)
-        factor = torch.linalg.cholesky(scatter.within + self.ridge * identity).T
+        # The eigenvalues span about this ratio, and float32 has digits enough only if it is modest.
+        spread_ratio = (scatter.within.trace() + scatter.between.trace()) / min(self.ridge, self.floor)
+        dtype = torch.float32 if self.quick and spread_ratio < _MAX_FLOAT32_RATIO else torch.float64
+        within = scatter.within.to(dtype)
+        identity = torch.eye(len(within), dtype=dtype)
+        factor = torch.linalg.cholesky(within + self.ridge * identity).T
         whiten = torch.linalg.solve_triangular(factor, identity, upper=True)
-        prior = scatter.between + self.mix * scatter.within + self.floor * identity
+        prior = scatter.between.to(dtype) + self.mix * within + self.floor * identity
         spread, axes = torch.linalg.eigh(whiten.T @ prior @ whiten)
         basis = whiten @ axes
-        within_deviation = _first_positive((scatter.within @ basis * basis).sum() / data.dimensions).sqrt()
+        within_deviation = _first_positive((within @ basis * basis).sum() / data.dimensions).sqrt()
 
         self.span = scatter.span.to(self.span).contiguous()
         self.basis = (basis / within_deviation).to(self.basis).contiguous()

@@ -46,6 +46,7 @@ _MIN_HELD_OUT_ROWS = 4
 # How clear a gain must be, in standard errors.
 _CLEAR_OVER_CLASSES = 1.5
 _CLEAR_OVER_ROWS = 2.0
+_HOPELESS = -0.5  # A trial that is this far behind on its first fold is spared the others.
 _MAX_LOSS = 0.001
 _MIN_GAIN_FROM_SHARPENING = 0.001
 
@@ -128,6 +129,8 @@ def _by_held_out_classes(
         return torch.cat([fit.accuracies for fit in fits])
 
     def is_better(trial: list[FoldFit], best: list[FoldFit]) -> bool:
+        if _standard_errors((trial[0].accuracies - best[0].accuracies).mean(1)) < _HOPELESS:
+            return False
         gains = accuracies(trial) - accuracies(best)
         return _standard_errors(gains.mean(1)) >= _CLEAR_OVER_CLASSES and bool(gains.mean(0).min() >= -_MAX_LOSS)
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +20,8 @@ _MAX_LOGIT_LEAD = 22.0
 _PRIOR_LOG_DEVIATION = 1.0
 _MIN_OTHER_CLASSES = 3
 _NORMAL_DEVIATIONS_PER_MEDIAN = 1.4826
+_NEGLIGIBLE_EXPONENT = -50  # Lower ones give denormal numbers, which are slow.
+_PULL = np.array([1e-3, 1e-4])  # on a line's gain and offset
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,13 @@ class BaseNovelScores:
     weights: Tensor  # of the queries, summing to 1
     scale: float
 
+    @cached_property
+    def _best(self) -> tuple[Any, Any]:
+        return self.base.max(1), self.novel.max(2)
+
     def accuracy(self, gain: float, offset: float) -> float:
         """Among all classes, once the novel scores are multiplied by `gain` and raised by `offset`."""
-        base_score, base_class = self.base.max(1)
-        novel_score, novel_class = self.novel.max(2)
+        (base_score, base_class), (novel_score, novel_class) = self._best
         novel_wins = gain * novel_score + offset > base_score
         predicted = torch.where(novel_wins, novel_class + self.base.shape[1], base_class)
         return ((predicted == self.labels) * self.weights).sum(1).mean().item()
@@ -70,16 +77,25 @@ class BaseNovelScores:
         novel_labels = self.labels - self.base.shape[1]
         true_scores = novel[:, torch.arange(len(novel_labels)), novel_labels.clamp(min=0)].mean(0)
 
-        @torch.enable_grad()
-        def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
-            line = torch.tensor(values, requires_grad=True)
-            gain, offset = line
-            novel_total = (gain * novel).logsumexp(2).double() + offset
-            log_partition = torch.logaddexp(novel_total, base_total).mean(0)
-            losses = log_partition - (novel_labels >= 0) * (gain * true_scores + offset)
+        best_scores = novel.amax(2)
+        gaps = (novel - best_scores[..., None]).contiguous()
+        is_novel = (novel_labels >= 0).double()
+        weights = self.weights.double()
+
+        def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
+            gain, offset = line.tolist()
+            powers = (gain * gaps).clamp_(min=_NEGLIGIBLE_EXPONENT).exp_()
+            sums = powers.sum(2)
+            novel_total = gain * best_scores + sums.log().double() + offset
+            expected_scores = best_scores + powers.mul_(gaps).sum(2) / sums
+            novel_chance = (novel_total - base_total).sigmoid()
+            losses = torch.logaddexp(novel_total, base_total).mean(0) - is_novel * (gain * true_scores + offset)
+            by_gain = (novel_chance * expected_scores).mean(0) - is_novel * true_scores
+            by_offset = novel_chance.mean(0) - is_novel
+            total, *gradient = (torch.stack([losses, by_gain, by_offset]) @ weights).tolist()
             # A slight pull towards no change keeps the line finite when every row is classified correctly.
-            total = (self.weights * losses).sum() + 1e-4 * (10 * (gain - 1) ** 2 + offset**2)
-            return total.item(), torch.autograd.grad(total, line)[0].numpy()
+            moves = line - (1, 0)
+            return total + _PULL @ moves**2, gradient + 2 * _PULL * moves
 
         gain, offset = minimize(loss, [1.0, 0.0], jac=True, bounds=[(0.2, 5), (None, None)], tol=1e-4).x
         return gain, offset / self.scale + level * (1 - gain)

@@ -70,13 +70,18 @@ def class_folds(base: ClassRows) -> list[ClassFold]:
 
 
 class FoldFit:
-    """A method whose `means_suffice`, fitted to one fold's base classes."""
+    """A method whose `means_suffice`, fitted to one fold's base classes when it is first needed."""
 
     def __init__(self, method: Method, fold: ClassFold) -> None:
-        self.method = method
+        self._unfitted = method
         self.fold = fold
-        method.fit(fold.base, Run())
-        method.update(fold.memory, torch.ones_like(fold.is_base))
+
+    @cached_property
+    def method(self) -> Method:
+        method = self._unfitted
+        method.fit(self.fold.base, Run())
+        method.update(self.fold.memory, torch.ones_like(self.fold.is_base))
+        return method
 
     def _points(self, queries: ClassRows) -> Tensor:
         return self.method.normalised(queries.mapped(self.method.points, self.method.device))

@@ -21,7 +21,7 @@ _COMPARED_NEIGHBOURS = 4
 _MAX_PROBES = 1000
 _ROWS_PER_CLASS = 5
 _MAX_COMPARED_ROWS = 4000
-_MAX_BLOCK = 100
+_MIN_BLOCK = 100
 # Only classes of fewer rows than this have much to gain, so they are the ones to ask about.
 _SMALL_CLASS = 20
 # Each test fails below its first value, and passes above its second.
@@ -52,13 +52,14 @@ def _closeness(probes: Tensor, pile: Tensor) -> Tensor:
     return (to_pile.mean(1) / within_pile.clamp(min=1e-3)).clamp(0, 1.5).cpu()
 
 
-def _excess(to_pile: Tensor, to_strangers: Tensor) -> Tensor:
+def _excess(to_pile: Tensor, to_strangers: Tensor, class_count: int) -> Tensor:
     """By how many deviations the probes find closer rows in the pile than among as many strangers.
 
     It is near 0 for a pile that is scattered over other classes. Both arguments are cosines [probes, rows in random
     order], and `to_strangers` is -inf for a probe's own class.
     """
-    block = min(_MAX_BLOCK, to_pile.shape[1], to_strangers.shape[1])
+    # A block should be long enough to hold a row of the probe's class.
+    block = min(max(_MIN_BLOCK, class_count), to_pile.shape[1], to_strangers.shape[1])
 
     def typical_best(cosines: Tensor) -> Tensor:
         best = cosines.unfold(1, block, block).amax(2)
@@ -96,5 +97,5 @@ def presence_in_pile(method: Method, examples: ClassRows, counts: Tensor, points
 
     is_own_class = (labels[chosen, None] == labels).to(probes.device)
     to_strangers = (probes @ labelled.T).masked_fill_(is_own_class, -math.inf)
-    excess = _excess(probes @ pile[:_MAX_COMPARED_ROWS].T, to_strangers)
+    excess = _excess(probes @ pile[:_MAX_COMPARED_ROWS].T, to_strangers, len(examples))
     return _ramp(pooled, _CLOSENESS_RANGE) * _ramp(excess, _EXCESS_RANGE)

@@ -4,18 +4,18 @@ from typing import Annotated
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lowshot.data.classes import ClassMemory, ClassRows
 from lowshot.methods.interface import Method, Run
 from lowshot.methods.spaces import WhitenedSpace
 from lowshot.runtime.settings import Bounds, NonNegative, Positive
-from lowshot_ext import prototype_cross_entropy
 
 # For sharpening. The first two were chosen on held-out base classes of four feature sets.
 _LOGIT_SCALE = 11.0
 _STIFFNESS = 300.0
-_STEPS = 12
+_WHEN_TO_STOP = {"maxiter": 12, "ftol": 5e-4}
 _MAX_SCORES = 1 << 24
 _MAX_ROWS = 50_000
 _MIN_ROWS_PER_CLASS = 10
@@ -70,6 +70,7 @@ class CovariancePrior(Method):
     def _sharpen(self, start: Tensor, rows: ClassRows) -> Tensor:
         """The moves from the prototypes `start` that lower the cross-entropy of `rows`, against a spring."""
         from scipy.optimize import minimize
+        from threadpoolctl import threadpool_limits
 
         points = rows.mapped(lambda chunk: self.normalised(self.points(chunk)), self.device)
         labels = rows.labels.to(self.device)
@@ -79,12 +80,17 @@ class CovariancePrior(Method):
         def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
             moves = torch.from_numpy(values).to(start).view_as(start).requires_grad_()
             prototypes = self.normalised(start + moves)
-            misfit = prototype_cross_entropy(points, prototypes, labels, _LOGIT_SCALE, weight=weights, reduction="sum")
+            # Between unit vectors, minus the squared distance is twice the product, less a constant. The op would
+            # also find the points' gradient, which is not needed.
+            logits = points @ (2 * _LOGIT_SCALE * prototypes).T
+            misfit = F.cross_entropy(logits, labels, weights, reduction="sum")
             total = (misfit + _STIFFNESS * moves.square().sum()) / len(start)
             (gradient,) = torch.autograd.grad(total, moves)
             return total.item(), gradient.flatten().double().numpy(force=True)
 
-        found = minimize(loss, np.zeros(start.numel()), jac=True, method="L-BFGS-B", options={"maxiter": _STEPS})
+        # Between its steps, the threads of scipy's BLAS would spin on the cores that torch needs.
+        with threadpool_limits(1, "blas"):
+            found = minimize(loss, np.zeros(start.numel()), jac=True, method="L-BFGS-B", options=_WHEN_TO_STOP)
         return torch.from_numpy(found.x).to(start).view_as(start)
 
     def class_centres(self, memory: ClassMemory, which: Tensor) -> Tensor:
