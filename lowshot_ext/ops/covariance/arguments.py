@@ -10,9 +10,6 @@ from lowshot_ext import _validation as check
 MAX_ROWS = 2**30
 MAX_DIMENSIONS = 2**20
 MAX_EIGENPROBLEM_SIZE = 16_384
-# Eigenvalues below these shares of a given matrix's size come from the rounding of its entries.
-_FLOAT32_MATRIX_NOISE = 2.0**-21
-_FLOAT64_MATRIX_NOISE = 2.0**-46
 
 
 class Side(NamedTuple):
@@ -67,6 +64,12 @@ def _broadcast(side: Side, batch: tuple[int, ...]) -> Side:
     return Side(side.data, side.mask, side.batch, check.as_batch(sets, batch, 0))
 
 
+def _matrix_noise(dtype: torch.dtype) -> float:
+    """Eigenvalues below this share of a given matrix's size come from the rounding of its entries."""
+    # torch.compile(dynamic=True) makes a module's float constants symbolic, and then fails to pass one to two kernels.
+    return 2.0**-46 if dtype == torch.float64 else 2.0**-21
+
+
 def _pairs(left: Side, right: Side, m: int, batch: tuple[int, ...], matrices: Tensor | None = None) -> Pairs:
     """`matrices` is the left side as the user gave it, if that is not rows."""
     _, left_rows, dimensions = left.data.shape
@@ -75,9 +78,7 @@ def _pairs(left: Side, right: Side, m: int, batch: tuple[int, ...], matrices: Te
             f"either the rows of a pair or their {dimensions} dimensions must be at most {MAX_EIGENPROBLEM_SIZE}"
         )
     rank = min(check.positive_int("m", m), dimensions)
-    noise = 0.0
-    if matrices is not None:
-        noise = _FLOAT64_MATRIX_NOISE if matrices.dtype == torch.float64 else _FLOAT32_MATRIX_NOISE
+    noise = 0.0 if matrices is None else _matrix_noise(matrices.dtype)
     return Pairs(left, right, rank, matrices is not None, noise, batch)
 
 
