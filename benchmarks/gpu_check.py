@@ -97,8 +97,9 @@ def check(steps: Steps, timings: Path, device: str, features: str | None) -> Non
     options = ["--benchmark-quiet", "--device", device]
     if features:
         options.append(f"--features={features}")
-    # The backbones' benchmark needs the hub.
-    main = ["benchmarks", "--ignore=benchmarks/test_backbones.py", "--suite=main" if is_real else "--suite=rehearsal"]
+    # The embedding benchmark needs the hub, and that of backbone training takes too long.
+    left_out = ["--ignore=benchmarks/test_embedding.py", "--ignore=benchmarks/test_backbones.py"]
+    main = ["benchmarks", *left_out, "--suite=main" if is_real else "--suite=rehearsal"]
     sweep = ["benchmarks/test_prototypes.py", "--suite=sweep"]
 
     # Nothing is timed yet, so these can share the machine.
