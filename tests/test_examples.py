@@ -51,6 +51,7 @@ def test_the_manuals_whole_programs_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     pages = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     programs = re.findall(r"```python\n(from sklearn.*?)```", pages, re.S)
+    assert len(programs) >= 3
     for program in programs:
         exec(program, {})
-    assert len(capsys.readouterr().out.splitlines()) == len(programs) > 0
+        assert capsys.readouterr().out

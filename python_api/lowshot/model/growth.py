@@ -87,8 +87,8 @@ def fit_examples(
 def renumbered_model(model: Model, numbers: Tensor, count: int) -> Model:
     """A model whose memory and base classes are renumbered, as by `ClassMemory.renumbered`. It needs an update."""
     memory = model.memory.renumbered(numbers, count)
-    new_numbers = numbers[model.memory.is_base].tolist()
-    sources = [new_numbers.index(number) for number in memory.is_base.nonzero()[:, 0].tolist()]
+    old_places = {number: place for place, number in enumerate(numbers[model.memory.is_base].tolist())}
+    sources = [old_places[number] for number in memory.is_base.nonzero()[:, 0].tolist()]
     method = model.method.copy()
     for name in method.base_class_buffers:
         if len(buffer := getattr(method, name)):
