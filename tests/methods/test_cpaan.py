@@ -13,13 +13,13 @@ from lowshot.methods.cpaan.hyperparameters import RECIPES, VARIANTS
 from lowshot.methods.cpaan.meta_training import Trainer
 from lowshot.methods.cpaan.neighbour_sampling import neighbour_weights
 from lowshot.methods.cpaan.objective import LOSS_NAMES
-from lowshot.methods.registry import build_method, choose_method
+from lowshot.methods.registry import Choice, choose_method
 from lowshot.methods.spaces import WhitenedSpace
 
 
 def make_trainer(x, y, recipe="default", **changes):
     base = ClassRows.group(x, y, y.max() + 1)
-    method = build_method("cpaan", x.shape[1], asdict(replace(RECIPES[recipe], **changes)))
+    method = Choice("cpaan", asdict(replace(RECIPES[recipe], **changes))).build(x.shape[1], seed=0)
     method.space.fit(base)
     return method.trainer(base, seed=0)
 

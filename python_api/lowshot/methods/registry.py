@@ -207,21 +207,6 @@ def choose_method(spec: object, recipe: str = "default", episodes: int | None = 
     return Choice(name, settings, requested | VARIANTS.get(name, {}) | given, source)
 
 
-def build_method(name: str, dimensions: int, settings: dict[str, Any], seed: int = 0) -> Method:
-    """Makes a registered method.
-
-    Args:
-        name: as for `find_method`.
-        dimensions: the number of features.
-        settings: its keywords.
-        seed: for its initial weights.
-
-    Returns:
-        A method that is yet to be fitted.
-    """
-    return Choice(name, settings).build(dimensions, seed)
-
-
 def spell(name: str, settings: dict[str, Any]) -> str:
     """Writes a method as `choose_method` reads it.
 
