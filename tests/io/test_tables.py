@@ -306,6 +306,26 @@ def test_a_plain_file_is_read_by_pyarrow_alone(tmp_path, monkeypatch):
     assert data.labels.tolist() == FLOWERS.species.tolist()
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_empty_rows_do_not_make_a_file_slow_to_read(tmp_path, monkeypatch, end):
+    lines = ["My title,,", ",,", *FLOWERS.to_csv(index=False).splitlines()]
+    lines[5:5] = [",,", "", ",,"]
+    lines += [",,"] * 40
+    (tmp_path / "t.csv").write_bytes(end.join(lines).encode())
+    row_by_row = open_data(tmp_path / "t.csv", need_labels=True)
+
+    monkeypatch.setattr(csv_files, "_MIN_ARROW_BYTES", 0)
+    monkeypatch.setattr(plain_csv, "_BLOCK_BYTES", 64)
+    with pytest.raises(InputError, match="on line 6, is empty"):
+        open_data(tmp_path / "t.csv", need_labels=False)
+    monkeypatch.delattr(csv_files, "_read_with_csv")
+    data = open_data(tmp_path / "t.csv", need_labels=True)
+    np.testing.assert_array_equal(data.features, X[:, :2])
+    assert data.labels.tolist() == FLOWERS.species.tolist()
+    assert data.problems == row_by_row.problems
+    assert "only empty cells: 6, 8, 19" in data.problems[0]
+
+
 def test_pixels_with_no_header_do_not_rival_a_column_of_names(read_text):
     pixels = np.random.default_rng(0).integers(3, size=(12, 16))
     assert read_text(pd.DataFrame(pixels).assign(a=NAMES).to_csv(header=False, index=False)).label_column == "16"

@@ -99,6 +99,7 @@ class Rows(NamedTuple):
     features: Any  # [rows, dimensions]
     cells: list[list[Any]]  # Each of the other columns that was asked for. A missing cell is "".
     notes: Sequence[str] = ()
+    empty_lines: Sequence[int] = ()  # In a text table, the lines such as `,,,` that were passed over, from 1.
 
 
 @dataclass(frozen=True)

@@ -132,8 +132,7 @@ def _read_with_csv(
             blocks.append(np.array(batch, np.float32))
             batch = []
     blocks.append(np.array(batch, np.float32).reshape(len(batch), len(features)))
-    notes = [f"Lines with only empty cells: {listing(empty_lines)}"] if empty_lines else []
-    return Rows(np.concatenate(blocks), cells, notes)
+    return Rows(np.concatenate(blocks), cells, empty_lines=empty_lines)
 
 
 def _read_rows(
@@ -141,9 +140,12 @@ def _read_rows(
 ) -> Rows:
     is_large = bool(features) and path.stat().st_size >= _MIN_ARROW_BYTES
     with np.errstate(over="ignore"):  # A number too large for float32 is named later, as infinite.
-        rows = read_plain_csv(path, layout, features, others, _decimal_mark(features)) if is_large else None
+        rows = None
+        if is_large:
+            rows = read_plain_csv(path, layout, features, others, _decimal_mark(features), skip_empty_rows)
         rows = rows or _read_with_csv(path, layout, features, others, skip_empty_rows)
-    return rows._replace(notes=[*layout.notes, *rows.notes])
+    notes = [f"Lines with only empty cells: {listing(rows.empty_lines)}"] if rows.empty_lines else []
+    return rows._replace(notes=[*layout.notes, *notes])
 
 
 def open_csv(path: Path, options: TableOptions) -> Table:

@@ -195,7 +195,7 @@ def _is_header(first: list[str], rows: Sequence[list[str]], options: TableOption
 
 def _count_title_rows(records: Sequence[Record]) -> int:
     """How many rows at the top are empty, or start with a word and fill too little of the table's width."""
-    usual = median_high(sum(map(bool, record.cells)) for record in records)
+    usual = median_high(sum(map(bool, record.cells)) for record in records if any(record.cells))
     for place, (_, cells) in enumerate(records):
         is_sparse = 2 * sum(map(bool, cells)) <= usual or len(cells) < usual - 1
         if any(cells) and not (is_sparse and is_word(cells[0])):
