@@ -49,7 +49,7 @@ def _read_span(path: Path, span: tuple[int, int]) -> bytes:
 
 def _count_lines(path: Path, span: tuple[int, int]) -> int:
     # Unlike `bytes.count`, numpy lets the other threads run.
-    return np.count_nonzero(np.frombuffer(_read_span(path, span), np.uint8) == ord("\n"))
+    return int(np.count_nonzero(np.frombuffer(_read_span(path, span), np.uint8) == ord("\n")))
 
 
 def _clear_empty_rows(text: bytes, separator: str) -> tuple[bytes, list[int]]:
