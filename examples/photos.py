@@ -19,4 +19,6 @@ def main(photos: str, new_photos: str, backbone: str = "default") -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) not in (3, 4):
+        sys.exit(__doc__)
     main(*sys.argv[1:])

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -136,3 +137,10 @@ def test_predict_imports_only_what_it_uses(data):
     shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert shown.count("item,label,probability") == 2
     assert not {"sklearn", "scipy", "pandas", "matplotlib", "timm", "PIL", "torch._dynamo", "sympy"} & set(shown)
+
+
+def test_a_terminal_that_cannot_show_a_class_name_gets_an_escape(data):
+    LowShotClassifier("prototypes").fit(data.x, np.where(data.y == 0, "zoë", "ann")).save("model")
+    command = [sys.executable, "-m", "lowshot", "info", "model"]
+    shown = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
+    assert rb"zo\xeb" in shown.stdout

@@ -1,5 +1,6 @@
 """The `lowshot` command. Commands import torch only when they run, so that help is instant."""
 
+import io
 import signal
 import sys
 import warnings
@@ -66,5 +67,8 @@ def main() -> NoReturn:
     """Runs the command in `sys.argv`, and exits."""
     # A plain kill then unwinds like Ctrl-C, and removes any partial file.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A terminal that cannot show a class's name gets an escape for it, as standard error does already.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"lowshot: {message}\n"
     sys.exit(run(sys.argv[1:]))

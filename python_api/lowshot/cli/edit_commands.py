@@ -37,7 +37,8 @@ def _edit(model: Path, output: Path, device: str, change: "Callable[[NamedModel]
     new_count = len(set(after.labels.tolist()) - set(before.labels.tolist()))
     pile_size = len(after.training.pile) if after.training else 0
     examples = f"{after.counts.sum()} examples" + (f" and {pile_size} unlabelled ones" if pile_size else "")
-    print(f"Wrote {output}: {len(after.labels)} classes, {new_count} of them new, with {examples}.")
+    classes = f"{len(after.labels)} classes" + (f", {new_count} of them new" if new_count else "")
+    print(f"Wrote {output}: {classes}, with {examples}.")
 
 
 def add(

@@ -127,7 +127,7 @@ class Results:
         if self.is_episodic:
             text += f"{protocol['tasks']} {protocol['ways']}-way episodes with {protocol['queries']} queries a class."
         else:
-            text += f"{protocol['trials']} trials."
+            text += "1 trial." if protocol["trials"] == 1 else f"{protocol['trials']} trials."
         if protocol["training_classes"] != protocol["base_classes"]:
             text += f" Methods trained on {protocol['training_classes']} base classes."
         return text
