@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from lowshot.errors import InputError, check_integer
+from lowshot.errors import MAX_SEED, InputError, check_integer
 from lowshot.images.features import backbone_named, read_data
 from lowshot.io.atomic import PathLike
 from lowshot.io.dataset import Dataset, TableOptions
@@ -420,7 +420,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
     def _seed(self) -> int:
         if self.random_state is None or isinstance(self.random_state, np.random.RandomState):
             return int(check_random_state(self.random_state).randint(2**31))
-        check_integer("random_state", self.random_state, 0, 2**32 - 1)
+        check_integer("random_state", self.random_state, 0, MAX_SEED)
         return int(self.random_state)
 
     def _queries(self, X: Any) -> Dataset:

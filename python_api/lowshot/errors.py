@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from numbers import Integral
 
 _MAX_INTEGER = 2**63 - 1
+MAX_SEED = 2**32 - 1  # scikit-learn takes no larger one.
 
 
 class InputError(ValueError):

@@ -5,12 +5,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from lowshot.errors import MAX_SEED
+
 Data = Annotated[Path, Argument(metavar="DATA", help="A folder or list of images, or a file of features.")]
 Labels = Annotated[Path | None, Option(help="The labels, if DATA has none: .npy, .pt, or text with one to a line.")]
 BackboneName = Annotated[str | None, Option("--backbone", help="For images: default, fast, a timm name or a file.")]
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A model from `lowshot fit`.")]
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
-Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The same seed gives the same result.")]
+Seed = Annotated[int, Option(min=0, max=MAX_SEED, help="The same seed gives the same result.")]
 RecipeName = Annotated[str, Option("--recipe", help="CP-AAN's settings: default or paper.")]
 Episodes = Annotated[int | None, Option(min=0, help="Training episodes, for methods that train.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]

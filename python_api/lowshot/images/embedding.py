@@ -16,10 +16,10 @@ from lowshot.images.cache import FeatureCache, digest
 from lowshot.images.decoding import content, decode
 from lowshot.images.inference import Inference, batch_size, choose_precision
 from lowshot.images.workers import attempt_each, torch_pool
+from lowshot.io.dataset import DIGEST_BYTES
 from lowshot.io.image_sets import ImageSet
 from lowshot.runtime.progress import progress
 
-_DIGEST_BYTES = 32
 # On a GPU, one thread stacks and sends a batch while another waits for the last.
 _GPU_WORKERS = 2
 # Each worker has a batch in hand and another ready.
@@ -152,5 +152,5 @@ def embed_images(images: ImageSet, backbone: Backbone, device: torch.device, ver
         if not digests:
             raise InputError(f"no image could be read; {images.items[0]}: {unreadable[0]}")
         features = pipeline.finish(digests)
-    digest_rows = np.frombuffer(bytearray().join(digests), np.uint8).reshape(-1, _DIGEST_BYTES)
+    digest_rows = np.frombuffer(bytearray().join(digests), np.uint8).reshape(-1, DIGEST_BYTES)
     return Embedded(features, unreadable, pipeline.computed, digest_rows)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lowshot.errors import InputError, check_choice
 from lowshot.images.backbone import DEFAULT_NETWORK, Backbone
-from lowshot.images.networks import UnitVector
+from lowshot.images.networks import unit_vector_layer
 from lowshot.images.preprocessing import Preprocessing, normaliser
 
 PRECISIONS = ("auto", "float32", "float16", "bfloat16")
@@ -75,7 +75,7 @@ def run_network(network: nn.Module, pixels: Tensor, preprocessing: Preprocessing
         float32 [n, D].
     """
     normalise = normaliser(preprocessing, device)
-    gives_unit_vectors = isinstance(network, nn.Sequential) and isinstance(network[-1], UnitVector)
+    gives_unit_vectors = unit_vector_layer(network) is not None
     parts = []
     for batch in pixels.split(batch_size(preprocessing, device)):
         inputs = normalise(batch.to(device, non_blocking=device.type == "cuda"))

@@ -65,6 +65,11 @@ def _make_room_for_centre(layer: UnitVector, weights: dict[str, Tensor], prefix:
         layer.centre = torch.empty_like(weights[prefix + "centre"])
 
 
+def unit_vector_layer(network: nn.Module) -> UnitVector | None:
+    """Returns the last layer of one of lowshot's own networks, and None for any other `network`."""
+    return network[-1] if isinstance(network, nn.Sequential) and isinstance(network[-1], UnitVector) else None
+
+
 def conv4(widths: tuple[int, ...] = (64, 64, 64, 64), side: int = 2) -> nn.Module:
     """The Conv-4 of Vinyals et al. (2016), with the given channels in each block, and maps averaged to `side`."""
     blocks = []

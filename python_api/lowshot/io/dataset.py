@@ -18,6 +18,8 @@ from lowshot.runtime.progress import note
 if TYPE_CHECKING:
     from lowshot.images.backbone import Backbone
 
+DIGEST_BYTES = 32  # The length of a SHA-256.
+
 
 @dataclass(frozen=True)
 class TableOptions:

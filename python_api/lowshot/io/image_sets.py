@@ -16,6 +16,11 @@ def listing(names: Sequence[object], most: int = 10) -> str:
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
+def item_name(item: object) -> str:
+    """An image's file name, or a row's number, for a message."""
+    return item if isinstance(item, str) else f"row {item}"
+
+
 def find_unlabelled(labels: np.ndarray, items: Sequence[Any]) -> tuple[np.ndarray, list[str]]:
     """Find the images whose label is "".
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lowshot.data.split import Split
-from lowshot.errors import InputError, about, check_integer
+from lowshot.errors import MAX_SEED, InputError, about, check_integer
 from lowshot.evaluation.compare import compare
 from lowshot.evaluation.contenders import add_sampling_ablation, check_base_classes, choose_methods, fit_to_base
 from lowshot.evaluation.n_way import Episodes
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from lowshot.images.backbone import Backbone
 
 _DEFAULT_METHODS = ("prototypes", "auto")
-_MAX_SEED = 2**32 - 1
 
 
 def _checked_shots(shots: Any) -> list[int]:
@@ -163,7 +162,7 @@ def evaluate(
     shot_counts = _checked_shots(shots)
     check_integer("trials", trials, 1)
     check_integer("min_rows", min_rows, 1)
-    check_integer("seed", seed, 0, _MAX_SEED)
+    check_integer("seed", seed, 0, MAX_SEED)
     if top5 and ways is not None:
         raise InputError("--top5 is for all novel classes at once; leave out --ways")
     protocol = int(trials) if ways is None else Episodes(ways, queries, tasks)

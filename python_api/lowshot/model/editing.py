@@ -13,7 +13,7 @@ from lowshot.data.classes import ClassRows
 from lowshot.data.labels import encode_labels, match_labels
 from lowshot.errors import InputError
 from lowshot.io.dataset import Dataset
-from lowshot.io.image_sets import listing
+from lowshot.io.image_sets import item_name, listing
 from lowshot.methods.interface import Method, Run
 from lowshot.methods.registry import Choice
 from lowshot.model import growth
@@ -37,8 +37,7 @@ class Fit(NamedTuple):
 def _warn_of_rows(problem: str, dataset: Dataset, rows: Tensor) -> None:
     """Names the rows under a mask, if there are any."""
     if rows.any():
-        items = [dataset.items[row] for row in rows.nonzero()[:, 0].tolist()]
-        names = [item if isinstance(item, str) else f"row {item}" for item in items]
+        names = [item_name(dataset.items[row]) for row in rows.nonzero()[:, 0].tolist()]
         warnings.warn(f"{problem}: {listing(names)}", stacklevel=5)
 
 

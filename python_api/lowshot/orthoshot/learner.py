@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lowshot.errors import InputError
-from lowshot.images.networks import UnitVector
+from lowshot.images.networks import unit_vector_layer
 from lowshot.orthoshot.augmentation import QUARTER_TURNS, Episode
 from lowshot.orthoshot.recipe import Recipe
 from lowshot_ext import OrthogonalityPenalty, prototype_cross_entropy
@@ -31,11 +31,6 @@ def ridge_logits(queries: Tensor, support: Tensor, targets: Tensor) -> Tensor:
     """
     gram = support @ support.T + _RIDGE * torch.eye(len(support), device=support.device)
     return queries @ (support.T @ torch.linalg.solve_ex(gram, targets).result)
-
-
-def unit_vector_layer(network: nn.Module) -> UnitVector | None:
-    """Returns the last layer of one of lowshot's own networks, and None for any other `network`."""
-    return network[-1] if isinstance(network, nn.Sequential) and isinstance(network[-1], UnitVector) else None
 
 
 def _uses_bfloat16(images: Tensor) -> bool:

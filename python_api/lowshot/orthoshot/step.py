@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from lowshot.images.networks import unit_vector_layer
 from lowshot.images.preprocessing import normaliser
 from lowshot.orthoshot.augmentation import Episode, Labelled, augment
 from lowshot.orthoshot.image_sampling import Drawn, Sampler, StepInputs
-from lowshot.orthoshot.learner import Learner, unit_vector_layer
+from lowshot.orthoshot.learner import Learner
 from lowshot.orthoshot.processes import Process
 from lowshot.runtime.devices import GraphedStep
 

@@ -14,7 +14,7 @@ from torch import nn
 from lowshot.data.labels import as_labels
 from lowshot.errors import InputError, about, check_choice
 from lowshot.images.backbone import Backbone, load_backbone
-from lowshot.images.networks import NETWORKS
+from lowshot.images.networks import NETWORKS, unit_vector_layer
 from lowshot.images.preprocessing import MAX_SIZE, MIN_SIZE, Preprocessing
 from lowshot.io.atomic import PathLike, check_keeps_inputs, check_writable
 from lowshot.io.checkpoint import Checkpoint, RunIdentity, digest
@@ -24,7 +24,7 @@ from lowshot.io.tensor_file import assembling
 from lowshot.io.text_files import read_class_list
 from lowshot.orthoshot.image_sampling import Sampler
 from lowshot.orthoshot.image_store import ImageStore
-from lowshot.orthoshot.learner import Learner, raw_features, unit_vector_layer
+from lowshot.orthoshot.learner import Learner, raw_features
 from lowshot.orthoshot.plan import Plan, Request, Survey, make_plan, survey_images
 from lowshot.orthoshot.processes import Process, join_processes
 from lowshot.orthoshot.recipe import RECIPES, Recipe, checked_changes

@@ -12,10 +12,11 @@ from lowshot.errors import InputError
 from lowshot.evaluation.compare import episode_accuracy
 from lowshot.evaluation.n_way import Episodes
 from lowshot.images.inference import run_network
+from lowshot.images.networks import unit_vector_layer
 from lowshot.images.preprocessing import Preprocessing, normaliser
 from lowshot.io.image_sets import ImageSet
 from lowshot.orthoshot.image_store import ImageStore
-from lowshot.orthoshot.learner import raw_features, unit_vector_layer
+from lowshot.orthoshot.learner import raw_features
 from lowshot.orthoshot.recipe import Recipe
 
 DIVERGED = "training diverged; lower --learning-rate"

@@ -12,7 +12,7 @@ import numpy as np
 from lowshot.errors import InputError
 from lowshot.io.atomic import PathLike
 from lowshot.io.dataset import Dataset
-from lowshot.io.image_sets import listing
+from lowshot.io.image_sets import item_name, listing
 from lowshot.model.editing import Fit
 from lowshot.model.estimate import simple_baselines
 from lowshot.model.examples import row_keys
@@ -71,8 +71,7 @@ class FitSummary:
         return self.data.labelled[1]
 
     def _name(self, row: int) -> str:
-        item = self.data.items[row]
-        return item if isinstance(item, str) else f"row {item}"
+        return item_name(self.data.items[row])
 
     def _data_lines(self) -> list[str]:
         data = self.data

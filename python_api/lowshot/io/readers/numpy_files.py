@@ -12,13 +12,11 @@ from typing import IO
 import numpy as np
 
 from lowshot.errors import InputError
-from lowshot.io.dataset import Dataset
+from lowshot.io.dataset import DIGEST_BYTES, Dataset
 from lowshot.io.image_sets import ImageSet
 from lowshot.io.readers.in_memory import read_array
 from lowshot.io.readers.named_arrays import StoredArray, check_inflation, explaining_damage, read_named
 from lowshot.io.readers.request import Request
-
-_DIGEST_BYTES = 32
 
 
 def _open_array(name: str, open_stream: Callable[[], IO[bytes]], size: int, stored_size: int) -> StoredArray:
@@ -68,7 +66,7 @@ def _with_origin(data: Dataset, archive: zipfile.ZipFile, names: list[str]) -> D
 
     origin_text = load("origin", ())
     if origin_text is not None and str(origin_text).startswith("{"):
-        data = replace(data, origin=json.loads(str(origin_text)), digests=load("digests", (rows, _DIGEST_BYTES)))
+        data = replace(data, origin=json.loads(str(origin_text)), digests=load("digests", (rows, DIGEST_BYTES)))
     try:
         items = load("items", (rows,))
     except InputError:
