@@ -42,9 +42,10 @@ def describe_classes(named: NamedModel) -> str:
     """How many classes a model has, and the examples of the smallest."""
     base_count = int(named.is_base.sum())
     few_shot_count = len(named.classes) - base_count
-    counts = [f"{named.classes[place]} {named.counts[place]}" for place in np.argsort(named.counts, stable=True)]
+    counts = named.counts
+    smallest_first = [f"{named.classes[place]} {counts[place]}" for place in np.argsort(counts, stable=True)]
     kinds = f"{len(named.classes)} classes, {base_count} base and {few_shot_count} few-shot"
-    return f"{kinds}. Examples: {listing(counts, _MAX_LISTED)}."
+    return f"{kinds}. Examples: {listing(smallest_first, _MAX_LISTED)}."
 
 
 def describe_unknown(named: NamedModel) -> str:
