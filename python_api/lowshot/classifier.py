@@ -18,10 +18,10 @@ from lowshot.io.atomic import PathLike
 from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.methods.interface import Method, Run
 from lowshot.methods.registry import choose_method, spell
-from lowshot.model import editing
+from lowshot.model import editing, fitting
 from lowshot.model.model_file import read_model, write_model
-from lowshot.model.named import NamedModel, Predictions
 from lowshot.model.novelty import DEFAULT_ACCEPT
+from lowshot.model.predicting import Model, Predictions
 from lowshot.runtime.devices import choose_device
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         ignore_columns: Columns = None,
         header: bool | None = None,
     ) -> Self:
-        """Learns the classes. Those with many rows become base classes, which teach it how classes vary.
+        """Learns the classes, which may be of any sizes. Near copies within a class count once.
 
         Unreadable images are left out, with a warning.
 
@@ -120,13 +120,15 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         run = Run(self._seed(), self.verbose, self.checkpoint)
         table = TableOptions(label_column, ignore_columns, header)
         dataset = read_data(X, y, backbone_named(self.backbone), self.device, self.verbose, True, table)
-        parameters = editing.classifier_parameters(
+        options = fitting.fit_options(
+            choice,
+            run.seed,
             method=self.method if isinstance(self.method, str) else spell(choice.name, choice.settings),
-            random_state=run.seed if isinstance(self.random_state, Integral) else None,
+            is_seeded=isinstance(self.random_state, Integral),
             recipe=self.recipe,
             episodes=None if self.episodes is None else int(self.episodes),
         )
-        self._fitted, self.estimate_, _ = editing.fit(_warn_of_problems(X, dataset), choice, run, device, parameters)
+        self._fitted, self.estimate_, _ = fitting.fit(_warn_of_problems(X, dataset), options, run, device)
         return self
 
     def read(
@@ -153,7 +155,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
             Its `features` [rows, D], `labels`, `items` (each row's file name or number) and `unreadable` images.
         """
         table = TableOptions(label_column, ignore_columns, header)
-        return self._named.expects.read(X, y, self.device, self.verbose, need_labels, table)
+        return self._model.expects.read(X, y, self.device, self.verbose, need_labels, table)
 
     def add_classes(self, X: Any, y: Any = None) -> Self:
         """Takes in new classes, or more rows of known ones. The old data is not needed.
@@ -168,12 +170,13 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
             The classifier.
         """
         dataset = _warn_of_problems(X, self.read(X, y, need_labels=True))
-        return self._change(lambda named: editing.add(named, dataset, self.verbose))
+        return self._change(lambda model: editing.add(model, dataset, self.verbose))
 
     def add_unlabelled(self, X: Any) -> Self:
         """Learns from rows whose classes are not known, which helps classes that have few examples.
 
         The rows may be uneven among the classes, and may include strangers. Guesses about them never count as labels.
+        `unlabelled_effect_` says what they changed.
 
         Args:
             X: the rows. Any labels that they have are not used.
@@ -182,7 +185,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
             The classifier.
         """
         dataset = _warn_of_problems(X, self.read(X))
-        return self._change(lambda named: editing.add_unlabelled(named, dataset))
+        return self._change(lambda model: editing.add_unlabelled(model, dataset))
 
     def remove_unlabelled(self) -> Self:
         """Forgets all that `add_unlabelled` has added.
@@ -204,7 +207,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
             The classifier.
         """
         labels = [labels] if np.isscalar(labels) else list(labels)
-        return self._change(lambda named: editing.remove_classes(named, labels, verbose=self.verbose))
+        return self._change(lambda model: editing.remove_classes(model, labels, verbose=self.verbose))
 
     def rename_classes(self, names: Mapping[Any, Any]) -> Self:
         """Renames classes, all at once. Renaming a class onto another merges the two.
@@ -215,7 +218,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             The classifier.
         """
-        return self._change(lambda named: editing.rename_classes(named, names, verbose=self.verbose))
+        return self._change(lambda model: editing.rename_classes(model, names, verbose=self.verbose))
 
     def remove_examples(self, X: Any) -> Self:
         """Removes single examples, under whatever label the model has them. A class that is left empty goes too.
@@ -227,7 +230,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
             The classifier.
         """
         dataset = _warn_of_problems(X, self.read(X))
-        return self._change(lambda named: editing.remove_examples(named, dataset, self.verbose))
+        return self._change(lambda model: editing.remove_examples(model, dataset, self.verbose))
 
     def predict(self, X: Any) -> np.ndarray:
         """Classifies rows. No row's result depends on the others.
@@ -238,7 +241,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             Labels [rows].
         """
-        return self._named.predict(self._queries(X))
+        return self._model.predict(self._queries(X))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Gives each class's probability, with all classes taken as equally common.
@@ -249,7 +252,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             [rows, classes], in the order of `classes_`.
         """
-        return self._named.probabilities(self._queries(X))
+        return self._model.probabilities(self._queries(X))
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Gives the logits.
@@ -260,7 +263,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             [rows, classes]. With two classes, as scikit-learn has it, [rows]: the second's less the first's.
         """
-        logits = self._named.logits(self._queries(X))
+        logits = self._model.logits(self._queries(X))
         return logits[:, 1] - logits[:, 0] if logits.shape[1] == 2 else logits
 
     def predict_top(self, X: Any, k: int = 1) -> Predictions:
@@ -273,7 +276,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             `labels` and `probabilities`, each [rows, k], the likeliest first.
         """
-        return self._named.predict_top(self._queries(X), k)
+        return self._model.predict_top(self._queries(X), k)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Measures accuracy. Unreadable images are left out, with a warning.
@@ -286,9 +289,9 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             The share of rows that are predicted rightly, from 0 to 1.
         """
-        named = self._named
+        model = self._model
         dataset = _warn_of_problems(X, self.read(X, y, need_labels=True))
-        return float(np.average(named.predict(dataset) == named.labels_of(dataset), weights=sample_weight))
+        return float(np.average(model.predict(dataset) == model.labels_of(dataset), weights=sample_weight))
 
     def novelty(self, X: Any) -> np.ndarray:
         """Scores how unlike every class each row is.
@@ -299,7 +302,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             [rows], from 0 to 1: the share of known classes' rows that are expected to look more familiar.
         """
-        return self._named.novelty(self._queries(X))
+        return self._model.novelty(self._queries(X))
 
     def is_known(self, X: Any, accept: float = DEFAULT_ACCEPT) -> np.ndarray:
         """Tells rows of the model's classes from strangers. It is `novelty(X) <= accept`.
@@ -311,7 +314,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             bool [rows].
         """
-        return self._named.is_known(self._queries(X), accept)
+        return self._model.is_known(self._queries(X), accept)
 
     def suggest(self, X: Any, count: int = 10) -> np.ndarray:
         """Chooses the rows that are most worth labelling: typical ones, of which the model knows little.
@@ -323,7 +326,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             Row numbers of `X`, the most useful first. Rows that the model has already, and repeats, are not among them.
         """
-        return self._named.suggest(self._queries(X), count)
+        return self._model.suggest(self._queries(X), count)
 
     def generate(self, label: Any, count: int) -> np.ndarray:
         """Makes synthetic features, with a method that generates, such as CP-AAN.
@@ -335,16 +338,17 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             [count, D].
         """
-        return self._named.generate(label, count)
+        return self._model.generate(label, count)
 
     def save(self, path: PathLike, prediction_only: bool = False) -> None:
         """Writes one safetensors file. An existing file is replaced only once the new one is complete.
 
         Args:
             path: the file.
-            prediction_only: whether to leave out the feature rows that the model keeps. It then cannot be changed.
+            prediction_only: whether to write an export, which holds at most three vectors for each class and cannot
+                be changed. A method that needs more than that in order to predict is refused.
         """
-        write_model(path, self._named, prediction_only)
+        write_model(path, editing.export(self._model) if prediction_only else self._model)
 
     @classmethod
     def load(cls, path: PathLike, device: str = "auto") -> Self:
@@ -357,63 +361,73 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             A fitted classifier.
         """
-        named = read_model(path, choose_device(device))
-        loaded = cls(**named.parameters, backbone=named.expects.backbone, device=device)
-        loaded._fitted = named
+        model = read_model(path, choose_device(device))
+        loaded = cls(**model.options.parameters, backbone=model.expects.backbone, device=device)
+        loaded._fitted = model
         loaded.estimate_ = None
         return loaded
 
     @property
     def classes_(self) -> np.ndarray:
         """The labels, sorted. The columns of scores follow them."""
-        return self._named.classes
+        return self._model.classes
 
     @property
     def class_counts_(self) -> np.ndarray:
         """The number of labelled rows of each class."""
-        return self._named.counts
+        return self._model.class_counts
 
     @property
     def base_classes_(self) -> np.ndarray:
         """The labels of the classes that had many rows when the method was last fitted."""
-        named = self._named
-        return named.classes[named.is_base]
+        model = self._model
+        return model.classes[model.is_base]
+
+    @property
+    def near_copies_(self) -> int:
+        """How many labelled rows are near copies of others in their class, and so do not count."""
+        return self._model.near_copy_count
+
+    @property
+    def unlabelled_effect_(self) -> str:
+        """What the unlabelled rows changed, in words. It is empty if there are none."""
+        return self._model.unlabelled_effect
 
     @property
     def method_(self) -> str:
         """The name of the method in use."""
-        return self._named.model.name
+        return self._model.chosen.name
 
     @property
     def specification_(self) -> str:
         """The method with its settings, as it could be given for `method`."""
-        return self._named.specification
+        return self._model.specification
 
     @property
     def reason_(self) -> str:
         """Why that method was chosen."""
-        return self._named.model.reason
+        return self._model.reason
 
     @property
     def backbone_(self) -> "Backbone | None":
         """What turns images into this model's features, or None if it takes only features."""
-        return self._named.expects.backbone
+        return self._model.expects.backbone
 
     @property
     def n_features_in_(self) -> int:
         """The number of features, D."""
-        return self._named.expects.width
+        return self._model.expects.width
 
     @property
     def feature_names_in_(self) -> np.ndarray:
         """The names of the features [D]. It exists only if they came from a table with named columns."""
-        columns = self._named.expects.columns
+        columns = self._model.expects.columns
         if columns is None:
             raise AttributeError("this classifier was fitted to features without names")
         return np.array(columns, dtype=object)
 
     @property
-    def _named(self) -> NamedModel:
+    def _model(self) -> Model:
         check_is_fitted(self)
         return self._fitted
 
@@ -430,10 +444,10 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
             raise InputError(f"{first_problem} ({len(dataset.unreadable)} in all)")
         return dataset
 
-    def _change(self, edit: Callable[[NamedModel], NamedModel]) -> Self:
+    def _change(self, edit: Callable[[Model], Model]) -> Self:
         # Changes from two threads take turns, so that neither is lost.
         with self.__dict__.setdefault("_lock", threading.Lock()):
-            self._fitted = edit(self._named)
+            self._fitted = edit(self._model)
         return self
 
     def __sklearn_is_fitted__(self) -> bool:

@@ -12,7 +12,7 @@ from lowshot.evaluation.compare import episode_accuracy
 from lowshot.evaluation.contenders import choose_methods, fit_to_base
 from lowshot.evaluation.n_way import Episodes, Picks
 from lowshot.methods.interface import Run
-from lowshot.model.fitted import Model
+from lowshot.evaluation.fitted_method import FittedMethod
 
 CPU = torch.device("cpu")
 
@@ -48,9 +48,9 @@ def test_scores_are_computed_in_small_batches_with_the_same_result(classes, monk
     x, y = classes([10] * 60)
     whole = evaluate(x, y, "prototypes", shots=2, trials=1)
     sizes = []
-    logits = Model.logits
+    logits = FittedMethod.logits
     monkeypatch.setattr(all_classes, "_VALUES_AT_ONCE", 600)
-    monkeypatch.setattr(Model, "logits", lambda model, rows: sizes.append(len(rows)) or logits(model, rows))
+    monkeypatch.setattr(FittedMethod, "logits", lambda model, rows: sizes.append(len(rows)) or logits(model, rows))
     assert evaluate(x, y, "prototypes", shots=2, trials=1).records() == whole.records()
     assert max(sizes) == 11
 

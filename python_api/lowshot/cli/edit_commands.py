@@ -22,12 +22,13 @@ from lowshot.errors import InputError, about
 from lowshot.io.atomic import check_keeps_inputs, check_writable, locked
 
 if TYPE_CHECKING:
-    from lowshot.model.named import NamedModel
+    from lowshot.model.predicting import Model
 
 
-def _edit(model: Path, output: Path, device: str, change: "Callable[[NamedModel], NamedModel]") -> None:
+def _edit(model: Path, output: Path, device: str, change: "Callable[[Model], Model]") -> None:
     """Holds the output's lock from reading to writing, so that of two changes at once, neither is lost."""
     from lowshot.model.model_file import read_model, write_model
+    from lowshot.reports.fit_summary import describe_near_copies
     from lowshot.runtime.devices import choose_device
 
     with locked(output):
@@ -35,9 +36,13 @@ def _edit(model: Path, output: Path, device: str, change: "Callable[[NamedModel]
         after = change(before)
         write_model(output, after)
     new_count = len(set(after.labels.tolist()) - set(before.labels.tolist()))
-    pile_size = len(after.training.pile) if after.training else 0
-    examples = f"{after.counts.sum()} examples" + (f" and {pile_size} unlabelled ones" if pile_size else "")
+    unlabelled = f" and {len(after.unlabelled)} unlabelled ones" if len(after.unlabelled) else ""
+    examples = f"{after.counts.sum()} examples{unlabelled}"
     classes = f"{len(after.labels)} classes" + (f", {new_count} of them new" if new_count else "")
+    if after.near_copy_count > before.near_copy_count:
+        print(describe_near_copies(after))
+    if after.unlabelled_effect:
+        print(after.unlabelled_effect)
     print(f"Wrote {output}: {classes}, with {examples}.")
 
 
@@ -66,19 +71,19 @@ def add(
     from lowshot.io.dataset import TableOptions
     from lowshot.model import editing
 
-    def change(named: "NamedModel") -> "NamedModel":
-        named.check_can_change("grow")
+    def change(current: "Model") -> "Model":
+        current.method_for("grow")
         if data:
             table = TableOptions(label_column, ignore_columns, header)
-            dataset = named.expects.read(data, label or labels, device, not quiet, True, table).reported()
+            dataset = current.expects.read(data, label or labels, device, not quiet, True, table).reported()
             check_keeps_inputs(output, dataset)
             with about(data):
-                named = editing.add(named, replace(dataset, labels_are_text=True) if label else dataset, not quiet)
+                current = editing.add(current, replace(dataset, labels_are_text=True) if label else dataset, not quiet)
         if unlabelled:
-            pile = named.expects.read_unlabelled(unlabelled, device, not quiet, header)
+            pile = current.expects.read_unlabelled(unlabelled, device, not quiet, header)
             check_keeps_inputs(output, pile)
-            named = editing.add_unlabelled(named, pile)
-        return named
+            current = editing.add_unlabelled(current, pile)
+        return current
 
     _edit(model, output, device, change)
 
@@ -102,15 +107,15 @@ def remove(
 
     from lowshot.model import editing
 
-    def change(named: "NamedModel") -> "NamedModel":
+    def change(current: "Model") -> "Model":
         if examples:
-            dataset = named.expects.read_unlabelled(examples, device, not quiet, header)
+            dataset = current.expects.read_unlabelled(examples, device, not quiet, header)
             check_keeps_inputs(output, dataset)
             with about(examples):
-                named = editing.remove_examples(named, dataset, not quiet)
+                current = editing.remove_examples(current, dataset, not quiet)
         if classes:
-            named = editing.remove_classes(named, classes, from_text=True, verbose=not quiet)
-        return editing.remove_unlabelled(named) if unlabelled else named
+            current = editing.remove_classes(current, classes, from_text=True, verbose=not quiet)
+        return editing.remove_unlabelled(current) if unlabelled else current
 
     _edit(model, output, device, change)
 
@@ -130,15 +135,16 @@ def rename(
 
     from lowshot.model.editing import rename_classes
 
-    _edit(model, output, device, lambda named: rename_classes(named, {old: new}, from_text=True, verbose=not quiet))
+    _edit(model, output, device, lambda current: rename_classes(current, {old: new}, from_text=True, verbose=not quiet))
 
 
 def export(model: ModelFile, output: Output) -> None:
-    """Write a model for prediction only, without the feature rows that it keeps in order to grow."""
+    """Write a model for prediction only, which holds at most three vectors for each class and none of the rows."""
     check_writable(output, model)
 
+    from lowshot.model import editing
     from lowshot.model.model_file import read_model, write_model
     from lowshot.runtime.devices import choose_device
 
-    write_model(output, read_model(model, choose_device("cpu")), prediction_only=True)
+    write_model(output, editing.export(read_model(model, choose_device("cpu"))))
     print(f"Wrote {output}")

@@ -44,7 +44,7 @@ def fit(
     device: Device = "auto",
     quiet: Quiet = False,
 ) -> None:
-    """Fit a classifier. Classes with many examples teach it how classes vary."""
+    """Fit a classifier. The classes may be of any sizes."""
     inputs = (data, unlabelled, labels, checkpoint, backbone)
     check_writable(output, *inputs)
     if report:
@@ -55,7 +55,7 @@ def fit(
     from lowshot.methods.cpaan.hyperparameters import VARIANTS
     from lowshot.methods.interface import Run
     from lowshot.methods.registry import choose_method
-    from lowshot.model import editing
+    from lowshot.model import editing, fitting
     from lowshot.model.inputs import ExpectedInput
     from lowshot.model.model_file import write_model
     from lowshot.reports.fit_summary import FitSummary
@@ -74,18 +74,17 @@ def fit(
 
     usual_checkpoint = output.parent / f"{output.name}.checkpoint"
     run = Run(seed, verbose, checkpoint or usual_checkpoint)
-    parameters = editing.classifier_parameters(method, seed, recipe, episodes)
-    fitted = editing.fit(dataset, choice, run, choose_device(device), parameters)
-    named = editing.add_unlabelled(fitted.named, pile) if pile else fitted.named
+    options = fitting.fit_options(choice, seed, method, True, recipe, episodes)
+    model, estimate, folds = fitting.fit(dataset, options, run, choose_device(device))
+    if pile:
+        model = editing.add_unlabelled(model, pile)
     with locked(output):
-        write_model(output, named)
+        write_model(output, model)
     if checkpoint is None and choice.name in VARIANTS:
         usual_checkpoint.unlink(missing_ok=True)
 
-    summary = FitSummary(dataset, fitted)
+    summary = FitSummary(dataset, model, estimate, folds)
     print(*summary.lines(), sep="\n")
-    if pile:
-        print(f"It then learned from {len(pile.features)} unlabelled examples, which those estimates leave out.")
     print(f"Wrote {output}")
     if report:
         summary.write_report(report, f"Classifier for {data.resolve().name}")

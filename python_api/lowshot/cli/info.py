@@ -18,20 +18,20 @@ def _model(path: Path) -> dict[str, Any]:
     from lowshot.model.model_file import read_model
     from lowshot.runtime.devices import choose_device
 
-    named = read_model(path, choose_device("cpu"))
-    origin = named.expects.origin
-    training = named.training
-    classes = zip(named.classes.tolist(), named.counts.tolist(), named.is_base.tolist(), strict=True)
+    model = read_model(path, choose_device("cpu"))
+    origin = model.expects.origin
+    classes = zip(model.classes.tolist(), model.class_counts.tolist(), model.is_base.tolist(), strict=True)
     return {
-        "method": named.specification,
-        "features": named.expects.width,
-        "columns": named.expects.columns,
+        "method": model.specification,
+        "features": model.expects.width,
+        "columns": model.expects.columns,
         "backbone": origin and origin["name"],
         "image_size": origin and origin["preprocessing"]["size"],
         "revision": origin and origin.get("revision"),
-        "prediction_only": named.prediction_only,
-        "kept_rows": len(training.examples.rows) if training else len(named.model.memory.example_rows),
-        "unlabelled_rows": len(training.pile) if training else 0,
+        "prediction_only": model.prediction_only,
+        "kept_rows": len(model.memory.example_rows if model.examples is None else model.examples.rows),
+        "near_copies": model.near_copy_count,
+        "unlabelled_rows": len(model.unlabelled),
         "classes": [{"label": label, "examples": count, "base": is_base} for label, count, is_base in classes],
     }
 

@@ -14,13 +14,13 @@ from lowshot.io.predictions import Guess, write_predictions
 
 if TYPE_CHECKING:
     from lowshot.io.dataset import Dataset
-    from lowshot.model.named import NamedModel, Predictions
+    from lowshot.model.predicting import Model, Predictions
 
 UNKNOWN = "unknown"
 CsvOutput = Annotated[Path | None, Option("--output", "-o", help="The CSV to write.", show_default="print it")]
 
 
-def _load(model: Path, device: str) -> "NamedModel":
+def _load(model: Path, device: str) -> "Model":
     from lowshot.model.model_file import read_model
     from lowshot.runtime.devices import choose_device
 
@@ -64,28 +64,28 @@ def predict(
         check_writable(output, model, data)
 
     from lowshot.io.dataset import TableOptions
-    from lowshot.model.named import check_accept
     from lowshot.model.novelty import DEFAULT_ACCEPT
+    from lowshot.model.predicting import check_accept
 
     unknown = unknown or accept is not None
     accept = DEFAULT_ACCEPT if accept is None else accept
     check_accept(accept)
-    named = _load(model, device)
-    if unknown and UNKNOWN in named.labels.tolist():
+    loaded = _load(model, device)
+    if unknown and UNKNOWN in loaded.labels.tolist():
         raise InputError(f"{model}: has a class called {UNKNOWN!r}, so --unknown would be ambiguous; rename it")
     table = TableOptions(label_column, ignore_columns, header)
-    dataset = named.expects.read(data, None, device, not quiet, need_labels=False, table=table).reported()
+    dataset = loaded.expects.read(data, None, device, not quiet, need_labels=False, table=table).reported()
     check_keeps_inputs(output, dataset)
     with about(data):
-        found = named.predict_top(dataset, top)
+        found = loaded.predict_top(dataset, top)
     known: Iterable[bool] = repeat(True)
     novelty = None
-    if unknown and named.model.has_novelty_scores:
-        scores = named.novelty(dataset)
+    if unknown and loaded.has_novelty_scores:
+        scores = loaded.novelty(dataset)
         known = scores <= accept
         novelty = _for_every_item(dataset, scores.tolist(), None)
     elif unknown:
-        known = named.is_known(dataset, accept)
+        known = loaded.is_known(dataset, accept)
     items = (dataset.images or dataset).items
     rows = zip(items, _for_every_item(dataset, _guesses(found, known), []), strict=True)
     write_predictions(output, found.labels.shape[1], rows, novelty)
@@ -109,13 +109,13 @@ def suggest(
 
     from lowshot.io.dataset import TableOptions
 
-    named = _load(model, device)
+    loaded = _load(model, device)
     table = TableOptions(ignore_columns=ignore_columns, header=header)
-    dataset = named.expects.read(data, None, device, not quiet, need_labels=False, table=table).reported()
+    dataset = loaded.expects.read(data, None, device, not quiet, need_labels=False, table=table).reported()
     check_keeps_inputs(output, dataset)
     with about(data):
-        chosen = named.suggest(dataset, count)
-        guesses = list(_guesses(named.predict_top(dataset, 1), repeat(True)))
+        chosen = loaded.suggest(dataset, count)
+        guesses = list(_guesses(loaded.predict_top(dataset, 1), repeat(True)))
     write_predictions(output, 1, [(dataset.items[row], guesses[row]) for row in chosen.tolist()])
     if output and output.is_file():
         print(f"Wrote {output}: {len(chosen)} suggestions.")
@@ -136,15 +136,15 @@ def score(
 
     from lowshot.io.dataset import TableOptions
 
-    named = _load(model, device)
+    loaded = _load(model, device)
     table = TableOptions(label_column, ignore_columns, header)
-    dataset = named.expects.read(data, labels, device, not quiet, need_labels=True, table=table).reported()
+    dataset = loaded.expects.read(data, labels, device, not quiet, need_labels=True, table=table).reported()
     with about(data):
-        truth = named.labels_of(dataset)
-        is_right = named.predict(dataset) == truth
+        truth = loaded.labels_of(dataset)
+        is_right = loaded.predict(dataset) == truth
     classes, numbers, counts = np.unique(truth, return_inverse=True, return_counts=True)
     right_counts = np.bincount(numbers[is_right], minlength=len(classes))
-    is_in_model = np.isin(classes, named.labels)
+    is_in_model = np.isin(classes, loaded.labels)
     print("accuracy    right       of  class")
     for label, right, count, is_known in zip(classes.tolist(), right_counts, counts, is_in_model, strict=True):
         print(f"{right / count:8.1%} {right:8} {count:8}  {label}" + ("" if is_known else " (not in the model)"))

@@ -10,9 +10,9 @@ from torch import Tensor
 from lowshot.data.classes import ClassRows
 from lowshot.data.split import Split
 from lowshot.errors import about
+from lowshot.evaluation.fitted_method import FittedMethod
 from lowshot.evaluation.learners import Learner, Predictor, check_scores
 from lowshot.evaluation.results import Draw, Results
-from lowshot.model.fitted import Model
 from lowshot.runtime.progress import progress
 
 _VALUES_AT_ONCE = 1 << 22
@@ -61,13 +61,13 @@ def mark_classes_ahead(scores: Tensor, labels: Tensor) -> Tensor:
     return scores
 
 
-def _ranks_by_model(model: Model, split: Split, shots: ClassRows) -> _Ranks:
+def _ranks_by_model(model: FittedMethod, split: Split, shots: ClassRows) -> _Ranks:
     """Among the novel classes, the base classes' scores are masked."""
     grown = model.grown(shots)
     base_ahead = torch.empty(len(split.queries.order))
     novel_ahead = torch.empty_like(base_ahead)
     for batch, rows, labels in _batches(split.queries):
-        scores = grown.logits(rows)
+        scores = grown.scores(rows)
         check_scores(scores, len(rows), len(split.names))
         is_ahead = mark_classes_ahead(scores, labels)
         base_ahead[batch] = is_ahead[:, : split.base_count].sum(1)
@@ -106,9 +106,9 @@ def _top_accuracy(ranks: Tensor, counts: Tensor, top: int) -> np.ndarray:
     return np.bincount(torch.repeat_interleave(counts), hits) / counts.numpy()
 
 
-def _one_trial(method: Model | Learner, split: Split, shots: ClassRows) -> dict[str, np.ndarray]:
+def _one_trial(method: FittedMethod | Learner, split: Split, shots: ClassRows) -> dict[str, np.ndarray]:
     """Each class's accuracy, for each metric."""
-    if isinstance(method, Model):
+    if isinstance(method, FittedMethod):
         ranks = _ranks_by_model(method, split, shots)
     else:
         ranks = _ranks_by_learner(method, split, shots)
@@ -135,7 +135,7 @@ def _draws(split: Split, shots: int, trials: int, seed: int, items: np.ndarray) 
 
 
 def evaluate_lowshot(
-    methods: Mapping[str, Model | Learner],
+    methods: Mapping[str, FittedMethod | Learner],
     split: Split,
     shots: Sequence[int],
     trials: int,

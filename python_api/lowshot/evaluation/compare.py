@@ -8,16 +8,16 @@ import torch
 from lowshot.data.split import Split, make_split
 from lowshot.evaluation.all_classes import evaluate_lowshot
 from lowshot.evaluation.contenders import choose_methods, fit_to_base
+from lowshot.evaluation.fitted_method import FittedMethod
 from lowshot.evaluation.learners import Learner
 from lowshot.evaluation.n_way import Episodes, evaluate_episodes
 from lowshot.evaluation.results import Results
 from lowshot.methods.interface import Run
 from lowshot.methods.registry import spell
-from lowshot.model.fitted import Model
 
 
 def compare(
-    methods: Mapping[str, Model | Learner],
+    methods: Mapping[str, FittedMethod | Learner],
     split: Split,
     shots: Sequence[int],
     protocol: int | Episodes,
@@ -42,7 +42,7 @@ def compare(
     else:
         results = evaluate_lowshot(methods, split, shots, protocol, run.seed, run.verbose, items)
     auto = methods.get("auto")
-    if isinstance(auto, Model):
+    if isinstance(auto, FittedMethod):
         results.notes.append(f"auto chose {spell(auto.name, auto.method.settings)}: {auto.reason}.")
     return results
 

@@ -11,13 +11,11 @@ import torch
 from lowshot.data.classes import ClassMemory, ClassRows
 from lowshot.data.split import Benchmark, Split
 from lowshot.errors import InputError
+from lowshot.evaluation.fitted_method import FittedMethod
 from lowshot.evaluation.learners import EstimatorLearner, Learner, MethodLearner, is_estimator
 from lowshot.methods.cpaan.hyperparameters import VARIANTS
 from lowshot.methods.interface import Method, Run
 from lowshot.methods.registry import Choice, choose_method, method_names
-from lowshot.model.fitted import Model
-from lowshot.model.fitting import fit_model
-from lowshot.model.growth import renumbered_model
 from lowshot.runtime.progress import note
 
 # Moving and scaling the features changes nothing for these, so they can be fitted to novel rows with no leak.
@@ -132,22 +130,20 @@ def _checkpoint_file(folder: Path, name: str) -> Path:
     return folder / (quote(name.replace(":", ","), safe=",=+") + ".checkpoint")
 
 
-def _fit_to_base_classes(choice: Choice, training: ClassRows, run: Run, device: torch.device) -> Model:
+def _fit_to_base_classes(choice: Choice, training: ClassRows, run: Run, device: torch.device) -> FittedMethod:
     if choice.name == "auto" and len(training) == 1:
         prototypes = _fit_to_base_classes(choose_method("prototypes"), training, run, device)
         return replace(prototypes, reason="one base class is too few to learn from")
-    is_base = torch.ones(len(training), dtype=torch.bool)
-    return fit_model(choice, training, is_base, run, device, calibrated=False)[0]
+    return FittedMethod.fit(choice, training, True, run, device)
 
 
-def _without_base_classes(choice: Choice, split: Split, run: Run, device: torch.device) -> Model | MethodLearner:
+def _without_base_classes(choice: Choice, split: Split, run: Run, device: torch.device) -> FittedMethod | MethodLearner:
     if choice.name not in _NEED_NO_BASE:
         return MethodLearner(choice, run.seed, device)
     # A few rows give the features' centre and scale. The model then forgets them.
     rows = split.pool.first(2)
-    is_base = torch.zeros(len(rows), dtype=torch.bool)
-    model, _ = fit_model(choice, rows, is_base, run, device, calibrated=False)
-    return replace(model, memory=ClassMemory.empty(rows.dimensions, is_base))
+    model = FittedMethod.fit(choice, rows, False, run, device)
+    return replace(model, memory=ClassMemory.empty(rows.dimensions, model.memory.is_base))
 
 
 class _CompetingClasses:
@@ -171,13 +167,15 @@ class _CompetingClasses:
             self.plain_memory = empty.grown(prepared, all_rows)
         return self.plain_memory
 
-    def narrowed(self, model: Model) -> Model:
+    def narrowed(self, model: FittedMethod) -> FittedMethod:
         """`model`, which knows every training class, as a model of the split's base classes."""
-        return renumbered_model(model, self.numbers, len(self.rows)).with_memory(self._memory(model.method))
+        memory = self._memory(model.method)
+        method = model.method.renumbered(self.numbers, model.memory.is_base).updated(memory)
+        return replace(model, method=method, memory=memory)
 
 
 @torch.no_grad()
-def fit_to_base(split: Split, choices: Choices, run: Run, device: torch.device) -> dict[str, Model | Learner]:
+def fit_to_base(split: Split, choices: Choices, run: Run, device: torch.device) -> dict[str, FittedMethod | Learner]:
     """Fit each method to the base classes alone.
 
     Args:
@@ -194,7 +192,7 @@ def fit_to_base(split: Split, choices: Choices, run: Run, device: torch.device) 
     if folder:
         folder.mkdir(exist_ok=True)
     competing = _CompetingClasses(split, split.benchmark) if split.benchmark else None
-    fitted: dict[str, Model | Learner] = {}
+    fitted: dict[str, FittedMethod | Learner] = {}
     for name, choice in choices.items():
         if isinstance(choice, EstimatorLearner):
             fitted[name] = choice

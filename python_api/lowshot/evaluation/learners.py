@@ -13,9 +13,9 @@ from torch import Tensor
 from lowshot.data.arrays import to_numpy
 from lowshot.data.classes import ClassRows
 from lowshot.errors import InputError
+from lowshot.evaluation.fitted_method import FittedMethod
 from lowshot.methods.interface import Run
 from lowshot.methods.registry import Choice
-from lowshot.model.fitting import fit_model
 
 
 class Predictor(NamedTuple):
@@ -112,11 +112,10 @@ class MethodLearner:
 
     def fit(self, rows: ClassRows) -> Predictor:
         """Fit the method to `rows` alone, as the classifier would, and return its predictor."""
-        is_base = torch.zeros(len(rows), dtype=torch.bool)
-        model, _ = fit_model(self.choice, rows, is_base, Run(self.seed), self.device, calibrated=False)
+        model = FittedMethod.fit(self.choice, rows, False, Run(self.seed), self.device)
 
         def scores(features: Tensor) -> Tensor:
-            logits = model.logits(features).cpu()
+            logits = model.scores(features).cpu()
             check_scores(logits, len(features), len(rows))
             return logits
 

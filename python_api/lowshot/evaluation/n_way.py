@@ -12,11 +12,11 @@ from lowshot.data.classes import ClassRows, EpisodeMemory
 from lowshot.data.episodes import draw_episodes, draw_rows
 from lowshot.data.split import Split, check_counts, small_class_advice
 from lowshot.errors import InputError, about, check_integer
+from lowshot.evaluation.fitted_method import FittedMethod
 from lowshot.evaluation.learners import Learner, check_scores
 from lowshot.evaluation.results import Draw, Results
 from lowshot.methods.baselines.closed_form import Prototypes
 from lowshot.methods.interface import Method
-from lowshot.model.fitted import Model
 from lowshot.runtime.progress import progress
 from lowshot_ext import prototype_topk
 
@@ -180,7 +180,7 @@ def _predict_in_batches(method: Method, support: Picks, queries: Picks) -> Tenso
     return predicted
 
 
-def _predict_by_model(model: Model, support: Picks, queries: Picks) -> Tensor:
+def _predict_by_model(model: FittedMethod, support: Picks, queries: Picks) -> Tensor:
     method = model.method.copy()
     episodes, ways, shots = support.numbers.shape
     every_way = torch.ones(ways, dtype=torch.bool)
@@ -204,7 +204,7 @@ def _predict_by_learner(learner: Learner, support: Picks, queries: Picks) -> Ten
 
 
 @torch.no_grad()
-def predict_episodes(method: Model | Learner, support: Picks, queries: Picks) -> Tensor:
+def predict_episodes(method: FittedMethod | Learner, support: Picks, queries: Picks) -> Tensor:
     """Classify the queries of many episodes.
 
     Args:
@@ -215,7 +215,7 @@ def predict_episodes(method: Model | Learner, support: Picks, queries: Picks) ->
     Returns:
         Each query's predicted way, [episodes, ways, queries].
     """
-    if not isinstance(method, Model):
+    if not isinstance(method, FittedMethod):
         predicted = _predict_by_learner(method, support, queries)
     elif method.method.means_suffice:
         predicted = _predict_in_batches(method.method, support, queries)
@@ -244,7 +244,7 @@ def _draws(split: Split, classes: Tensor, support: Picks, queries: Picks, items:
 
 
 def evaluate_episodes(
-    methods: Mapping[str, Model | Learner],
+    methods: Mapping[str, FittedMethod | Learner],
     split: Split,
     shots: Sequence[int],
     episodes: Episodes,

@@ -11,9 +11,9 @@ from lowshot.classifier import LowShotClassifier
 from lowshot.data.split import make_split
 from lowshot.evaluation.compare import compare
 from lowshot.evaluation.contenders import choose_methods, fit_to_base
+from lowshot.evaluation.fitted_method import FittedMethod
 from lowshot.io.atomic import PathLike
 from lowshot.methods.interface import Run
-from lowshot.model.fitted import Model
 from lowshot.reports.digits_picture import draw_digits
 from lowshot.runtime.devices import choose_device
 from lowshot.runtime.torch_state import standard_torch_state
@@ -67,6 +67,6 @@ def compare_methods(picture: PathLike, episodes: int, seed: int, device: str, ve
     choices = choose_methods(["prototypes", "auto", "cpaan"], episodes=episodes)
     models = fit_to_base(split, choices, run, choose_device(device))
     generator = models["cpaan"]
-    assert isinstance(generator, Model)
+    assert isinstance(generator, FittedMethod)
     draw_digits(picture, generator, split, seed)
     return str(compare(models, split, _SHOTS, _TRIALS, run))

@@ -152,5 +152,22 @@ class Augmenting(Method):
     def scores(self, points: Tensor) -> Tensor:
         return self.linear(self.normalised(points)) if self.linear else super().scores(points)
 
+    def linear_form(self) -> tuple[Tensor, Tensor] | None:
+        if not self._inherits(Augmenting, "normalised", "scores"):
+            return None
+        if self.linear is None:
+            return self._prototypes_as_linear_form()
+        # With biases, the ranking of a cosine depends on the row's length in the method's space.
+        return None if self.cosine else (self.linear.weight.double(), self.linear.bias.double())
+
     def _target_size(self, memory: ClassMemory) -> int:
         return self.filled_size(memory) if memory.teacher.is_base.any() else 0
+
+
+@torch.no_grad()
+def generate_features(name: str, method: Method, memory: ClassMemory, which: Tensor, count: int) -> Tensor:
+    """Synthetic features [classes under the mask, count, D] on the CPU. `name` is the method's, for an error."""
+    if not isinstance(method, Augmenting):
+        raise InputError(f"method {name!r} does not generate features; 'cpaan' does")
+    points = torch.stack(list(method.generate(memory, which, count)))
+    return method.features(points.flatten(0, 1)).view_as(points).cpu()

@@ -80,6 +80,7 @@ class Method(nn.Module):
 
     Attributes:
         min_base_classes: how many base classes `fit` needs.
+        learns_from_all_classes: whether the classifier gives `fit` every class, and not just the base classes.
         max_classes: the most classes that the method takes.
         keeps_rows: whether `update` needs rows of each class, and not just its mean.
         trains: whether `fit` runs gradient steps. If not, it is taken as cheap, and may be run many times.
@@ -111,6 +112,7 @@ class Method(nn.Module):
     """
 
     min_base_classes: ClassVar[int] = 0
+    learns_from_all_classes: ClassVar[bool] = False
     max_classes = MAX_CLASSES
     keeps_rows = False
     trains: ClassVar[bool] = False
@@ -271,6 +273,27 @@ class Method(nn.Module):
         shots = torch.tensor(support.shape[-2], device=support.device)
         return self.normalised(self.space.prototypes(support.mean(-2), shots))
 
+    def linear_form(self) -> tuple[Tensor, Tensor] | None:
+        """Gives a linear classifier that ranks the classes as `scores` does, if there is one.
+
+        A classifier predicts by it, and so can be exported without the method's space.
+
+        Returns:
+            Float64 weights [classes, D] and biases [classes] for points; or None.
+        """
+        return self._prototypes_as_linear_form() if self._inherits(Method, "normalised", "scores") else None
+
+    def _prototypes_as_linear_form(self) -> tuple[Tensor, Tensor] | None:
+        # Minus the squared distance is 2 point . prototype - |prototype|^2, less a term that all classes share.
+        prototypes = self.prototypes.double()
+        if not self.cosine:
+            return 2 * prototypes, -prototypes.square().sum(1)
+        is_unit_or_zero = torch.allclose(F.normalize(prototypes, dim=1), prototypes, atol=1e-4)
+        return (prototypes, prototypes.new_zeros(len(prototypes))) if is_unit_or_zero else None
+
+    def _inherits(self, parent: type["Method"], *steps: str) -> bool:
+        return all(getattr(type(self), step) is getattr(parent, step) for step in steps)
+
     def prepared(self, data: ClassRows) -> ClassRows:
         """Arranges for rows to pass through `prepare` as they are read.
 
@@ -305,6 +328,40 @@ class Method(nn.Module):
         """
         if count > self.max_classes:
             raise InputError(f"this method takes up to {self.max_classes:,} classes, not {count:,}; use method 'auto'")
+
+    def updated(self, memory: ClassMemory, changed: Tensor | None = None) -> Self:
+        """Does `update` on a copy, and leaves this method as it is.
+
+        Args:
+            memory: as for `update`.
+            changed: as for `update`; by default all classes.
+
+        Returns:
+            The copy.
+        """
+        self.check_class_count(len(memory.counts))
+        method = self.copy()
+        with torch.no_grad():
+            method.update(memory, torch.ones_like(memory.is_base) if changed is None else changed)
+        return method
+
+    def renumbered(self, numbers: Tensor, is_base: Tensor) -> Self:
+        """Follows a change in the classes' numbers. The result needs an `update`.
+
+        Args:
+            numbers: [classes], each one's new number, or -1 if it is dropped.
+            is_base: bool [classes], under the old numbers.
+
+        Returns:
+            A copy, whose `base_class_buffers` are in the new order.
+        """
+        old_places = {number: place for place, number in enumerate(numbers[is_base].tolist()) if number >= 0}
+        sources = [old_places[number] for number in sorted(old_places)]
+        method = self.copy()
+        for name in self.base_class_buffers:
+            if len(buffer := getattr(self, name)):
+                setattr(method, name, buffer[sources])
+        return method
 
     def copy(self) -> Self:
         """Returns a copy to `update` apart from this one. It shares the tensors, which `update` never writes into."""

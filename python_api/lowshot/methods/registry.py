@@ -23,6 +23,7 @@ from lowshot.methods.baselines.prototype_matching import PrototypeMatching
 from lowshot.methods.baselines.siamese import Siamese
 from lowshot.methods.cpaan.augmenter import CPAAN
 from lowshot.methods.cpaan.hyperparameters import RECIPES, VARIANTS, Recipe
+from lowshot.methods.discriminant import Discriminant
 from lowshot.methods.interface import EpisodeCount, Method
 from lowshot.runtime.settings import NO_DEFAULT, Setting, as_text, check_setting, check_settings, declared_settings
 from lowshot.runtime.torch_state import seeded
@@ -43,6 +44,7 @@ _BUILT_IN: dict[str, type[Method]] = {
     "imagination": Imagination,
     "distribution-calibration": DistributionCalibration,
     "covariance-prior": CovariancePrior,
+    "discriminant": Discriminant,
 } | dict.fromkeys(VARIANTS, CPAAN)
 METHODS = dict(_BUILT_IN)
 

@@ -15,7 +15,7 @@ _MAX_FLOAT32_RATIO = 1e5
 _MIN_QUICK_RIDGE = 1e-3
 
 
-def _residuals(data: ClassRows) -> Iterator[Tensor]:
+def residuals_of(data: ClassRows) -> Iterator[Tensor]:
     """Each row less its class's mean, a chunk at a time."""
     for rows, labels in data.chunks():
         yield rows - data.means.index_select(0, labels).to(rows.device)
@@ -44,7 +44,7 @@ def _centre_and_unit(data: ClassRows, standardise: bool) -> tuple[Tensor, Tensor
     means = data.means.double()
     weights = data.counts.double() / data.counts.sum()
     centre = weights @ means
-    within = sum(chunk.square_().sum(0).cpu().double() for chunk in _residuals(data)) / data.counts.sum()
+    within = sum(chunk.square_().sum(0).cpu().double() for chunk in residuals_of(data)) / data.counts.sum()
     between = (means - centre).square()
     column_variances = torch.ones((), dtype=torch.float64)
     if standardise:
@@ -73,7 +73,7 @@ class _Scatter:
         else:
             span = torch.empty(0)
             total = torch.zeros(data.dimensions, data.dimensions, dtype=torch.float64)
-            for chunk in _residuals(data):
+            for chunk in residuals_of(data):
                 chunk = chunk if quick else chunk.double()
                 chunk /= unit.to(chunk)
                 # The op centres its rows, and a chunk that ends inside a class has a small mean.
@@ -136,6 +136,17 @@ class PlainSpace(nn.Module):
             Prepared rows [..., D].
         """
         return points * self.unit + self.centre
+
+    def pulled_back(self, directions: Tensor) -> Tensor:
+        """Moves the work of `forward` from the queries to the classes, all but its centring and its unit.
+
+        Args:
+            directions: [C, D], in this space.
+
+        Returns:
+            [C, D], whose product with `(features - centre) / unit` is that of `directions` with the points.
+        """
+        return directions
 
     def prototypes(self, means: Tensor, counts: Tensor) -> Tensor:
         """Gives the best guess at each class's centre.
@@ -214,8 +225,9 @@ class WhitenedSpace(PlainSpace):
     def _apply_basis(self, rows: Tensor, basis: Tensor, outside_scale: Tensor) -> Tensor:
         if not len(self.span):
             return rows @ basis
-        inside = rows @ self.span
-        return outside_scale * rows + (inside @ basis - outside_scale * inside) @ self.span.T
+        span = self.span.to(rows)
+        inside = rows @ span
+        return outside_scale * rows + (inside @ basis - outside_scale * inside) @ span.T
 
     def forward(self, features: Tensor) -> Tensor:
         return self._apply_basis(super().forward(features), self.basis, self.outside_scale)
@@ -224,16 +236,8 @@ class WhitenedSpace(PlainSpace):
         inverse_basis = torch.linalg.inv(self.basis.double()).to(self.basis)
         return super().inverse(self._apply_basis(points, inverse_basis, 1 / self.outside_scale))
 
-    def folded(self, prototypes: Tensor) -> Tensor:
-        """Moves the work of `forward` from the queries to the prototypes.
-
-        Args:
-            prototypes: points [C, D].
-
-        Returns:
-            Directions [C, D], whose product with `features - centre` is that of `prototypes` with the points.
-        """
-        return self._apply_basis(prototypes, self.basis.T, self.outside_scale) / self.unit
+    def pulled_back(self, directions: Tensor) -> Tensor:
+        return self._apply_basis(directions, self.basis.T.to(directions), self.outside_scale)
 
     def prototypes(self, means: Tensor, counts: Tensor) -> Tensor:
         noise = 1 / counts[..., None]

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,13 +13,12 @@ from lowshot.data.classes import ClassMemory
 # For `prior_scale`. They were chosen on held-out base classes.
 _SCALE_TIMES_DEVIATION = 1.22
 # Bounds on the lead of a class's own row over the others, in logits. The first is for two classes.
-_MIN_LOGIT_LEAD = 5.0
+_MIN_LOGIT_LEAD = 7.0
 _MAX_LOGIT_LEAD = 22.0
 _PRIOR_LOG_DEVIATION = 1.0
+_DOUBTFUL_ROWS = 0.4
 _MIN_OTHER_CLASSES = 3
 _NORMAL_DEVIATIONS_PER_MEDIAN = 1.4826
-_NEGLIGIBLE_EXPONENT = -50  # Lower ones give denormal numbers, which are slow.
-_PULL = np.array([1e-3, 1e-4])  # on a line's gain and offset
 
 
 @dataclass(frozen=True)
@@ -45,60 +42,10 @@ class Calibration:
         return self.scale * torch.from_numpy(np.stack([gains, offsets])).float()
 
 
-@dataclass(frozen=True)
-class BaseNovelScores:
-    """The scores of the same queries for base and for few-shot classes."""
-
-    base: Tensor  # [queries, base classes]
-    novel: Tensor  # [draws of the shots, queries, novel classes]
-    labels: Tensor  # with the base classes first
-    weights: Tensor  # of the queries, summing to 1
-    scale: float
-
-    @cached_property
-    def _best(self) -> tuple[Any, Any]:
-        return self.base.max(1), self.novel.max(2)
-
-    def accuracy(self, gain: float, offset: float) -> float:
-        """Among all classes, once the novel scores are multiplied by `gain` and raised by `offset`."""
-        (base_score, base_class), (novel_score, novel_class) = self._best
-        novel_wins = gain * novel_score + offset > base_score
-        predicted = torch.where(novel_wins, novel_class + self.base.shape[1], base_class)
-        return ((predicted == self.labels) * self.weights).sum(1).mean().item()
-
-    def best_line(self) -> tuple[float, float]:
-        """The gain and offset for the novel scores with the least cross-entropy."""
-        from scipy.optimize import minimize
-
-        # Turning about a typical winning score keeps the two unknowns apart.
-        level = self.base.amax(1).mean().item()
-        base_total = (self.scale * (self.base - level)).logsumexp(1).double()
-        novel = self.scale * (self.novel - level)
-        novel_labels = self.labels - self.base.shape[1]
-        true_scores = novel[:, torch.arange(len(novel_labels)), novel_labels.clamp(min=0)].mean(0)
-
-        best_scores = novel.amax(2)
-        gaps = (novel - best_scores[..., None]).contiguous()
-        is_novel = (novel_labels >= 0).double()
-        weights = self.weights.double()
-
-        def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
-            gain, offset = line.tolist()
-            powers = (gain * gaps).clamp_(min=_NEGLIGIBLE_EXPONENT).exp_()
-            sums = powers.sum(2)
-            novel_total = gain * best_scores + sums.log().double() + offset
-            expected_scores = best_scores + powers.mul_(gaps).sum(2) / sums
-            novel_chance = (novel_total - base_total).sigmoid()
-            losses = torch.logaddexp(novel_total, base_total).mean(0) - is_novel * (gain * true_scores + offset)
-            by_gain = (novel_chance * expected_scores).mean(0) - is_novel * true_scores
-            by_offset = novel_chance.mean(0) - is_novel
-            total, *gradient = (torch.stack([losses, by_gain, by_offset]) @ weights).tolist()
-            # A slight pull towards no change keeps the line finite when every row is classified correctly.
-            moves = line - (1, 0)
-            return total + _PULL @ moves**2, gradient + 2 * _PULL * moves
-
-        gain, offset = minimize(loss, [1.0, 0.0], jac=True, bounds=[(0.2, 5), (None, None)], tol=1e-4).x
-        return gain, offset / self.scale + level * (1 - gain)
+def balanced_weights(labels: Tensor) -> Tensor:
+    """Float64 [rows] that sum to 1, and give each class among `labels` the same share."""
+    weights = 1 / labels.bincount()[labels].double()
+    return weights / weights.sum()
 
 
 def prior_scale(scores: Tensor, labels: Tensor) -> float:
@@ -119,7 +66,7 @@ def prior_scale(scores: Tensor, labels: Tensor) -> float:
     centred = others - others.mean(1, keepdim=True)
     deviation = _NORMAL_DEVIATIONS_PER_MEDIAN * (centred - centred.median()).abs().median().item()
     if others.shape[1] < _MIN_OTHER_CLASSES:
-        return _MIN_LOGIT_LEAD * others.shape[1] / lead
+        return _MIN_LOGIT_LEAD * others.shape[1] ** 0.5 / lead
     logit_lead = _SCALE_TIMES_DEVIATION * lead / max(deviation, 1e-6 * lead)
     return min(max(logit_lead, _MIN_LOGIT_LEAD), _MAX_LOGIT_LEAD) / lead
 
@@ -127,7 +74,7 @@ def prior_scale(scores: Tensor, labels: Tensor) -> float:
 def best_scale(scores: Tensor, labels: Tensor, prior: float | None = None) -> float:
     """The multiple of the scores with the least cross-entropy.
 
-    One more row, of no known class, keeps it finite when every row is classified correctly.
+    A fraction of one more row, of no known class, keeps it finite when every row is classified correctly.
 
     Args:
         scores: [rows, classes], of held-out rows.
@@ -141,12 +88,13 @@ def best_scale(scores: Tensor, labels: Tensor, prior: float | None = None) -> fl
     if spread == 0:
         return 1.0
     scores /= spread
-    doubt = 1 / (len(labels) + 2)
-    target = (1 - doubt) * scores.gather(1, labels[:, None]).mean().item() - doubt
+    doubt = _DOUBTFUL_ROWS / (len(labels) + 2)
+    weights = balanced_weights(labels)
+    target = (1 - doubt) * (weights @ scores.gather(1, labels[:, None])).item() - doubt
 
     def loss(log_scale: float) -> float:
         scale = math.exp(log_scale)
-        cross_entropy = (scores * scale).logsumexp(1).mean().item() - scale * target
+        cross_entropy = (weights @ (scores * scale).logsumexp(1)).item() - scale * target
         surprise = 0 if prior is None else (log_scale - math.log(prior * spread)) / _PRIOR_LOG_DEVIATION
         return cross_entropy + surprise**2 / (2 * len(labels))
 

@@ -1,193 +1,170 @@
-"""Fits a named model to a user's data, grows it and corrects it. Each function returns a new model."""
+"""Grows, corrects and exports a model. Each function returns a new one."""
 
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lowshot.data.classes import ClassRows
+from lowshot.data.classes import find_base_classes
 from lowshot.data.labels import encode_labels, match_labels
 from lowshot.errors import InputError
 from lowshot.io.dataset import Dataset
-from lowshot.io.image_sets import item_name, listing
-from lowshot.methods.interface import Method, Run
-from lowshot.methods.registry import Choice
-from lowshot.model import growth
-from lowshot.model.estimate import Estimate, estimate_of
-from lowshot.model.examples import Examples, row_keys
-from lowshot.model.growth import GrowingModel
-from lowshot.model.held_out_rows import HeldOutRows
-from lowshot.model.inputs import ExpectedInput
-from lowshot.model.named import NamedModel
+from lowshot.io.image_sets import listing
+from lowshot.methods.interface import Method
+from lowshot.model.examples import Examples, warn_of_rows
+from lowshot.model.fitting import check_two_classes, refit, with_unlabelled
+from lowshot.model.head import Head
+from lowshot.model.held_out_rows import training_classes
+from lowshot.model.predicting import Model
+from lowshot.model.unlabelled import max_unlabelled_rows
 from lowshot.runtime.torch_state import standard_torch_state
 
-
-class Fit(NamedTuple):
-    """A new model, and how it did on held-out rows, if any could be held out."""
-
-    named: NamedModel
-    estimate: Estimate | None
-    held_out: HeldOutRows | None
+# A model that is too large to keep all its rows fits its method again once they have changed by this share.
+_STALE_SHARE = 0.25
+_MAX_EXPORTED_VECTORS_PER_CLASS = 3
 
 
-def _warn_of_rows(problem: str, dataset: Dataset, rows: Tensor) -> None:
-    """Names the rows under a mask, if there are any."""
-    if rows.any():
-        names = [item_name(dataset.items[row]) for row in rows.nonzero()[:, 0].tolist()]
-        warnings.warn(f"{problem}: {listing(names)}", stacklevel=5)
-
-
-def _check_two_classes(labels: np.ndarray) -> None:
-    if len(labels) < 2:
-        found = f"only one class, {labels[0].item()!r}" if len(labels) else "no class"
-        raise InputError(f"the model would have {found}; a classifier needs two")
-
-
-def _growing(named: NamedModel, action: str) -> GrowingModel:
-    named.check_can_change(action)
-    if named.training is None:
+def _examples_for(model: Model, action: str) -> Examples:
+    model.method_for(action)
+    if model.examples is None:
         raise InputError(f"a version 1 model keeps no examples, so it cannot {action}; fit it again")
-    return GrowingModel(named.model, named.training)
+    return model.examples
 
 
-def _with(named: NamedModel, changed: GrowingModel) -> NamedModel:
-    return replace(named, model=changed.model, training=changed.training)
+def _given(model: Model, dataset: Dataset, classes: np.ndarray | None = None) -> Examples:
+    return Examples.of(model.expects.features(dataset), classes, dataset.digests)
 
 
-def classifier_parameters(method: str, random_state: int | None, recipe: str, episodes: int | None) -> dict[str, Any]:
-    """The arguments that a saved model gives back to `LowShotClassifier`."""
-    return {"method": method, "random_state": random_state, "recipe": recipe, "episodes": episodes}
+def _with_examples(model: Model, examples: Examples, has_lost_fitted_rows: bool, verbose: bool) -> Model:
+    """A model of these examples. Its method is fitted again unless that is costly, and need not be done."""
+    method = model.method_for("change")
+    counts = examples.classes.bincount(minlength=len(model.labels))
+    wanted_counts = counts * training_classes(type(method), find_base_classes(counts))
+    is_stale = (wanted_counts - model.fitted_counts).abs().sum() > _STALE_SHARE * wanted_counts.sum()
+    keep_method = not has_lost_fitted_rows and (method.trains or not (examples.is_kept.all() or is_stale))
+    return refit(replace(model, examples=examples), keep_method, verbose)
+
+
+def _regrouped(model: Model, labels: np.ndarray, numbers: Tensor, added: Examples | None, verbose: bool) -> Model:
+    """A model of the classes `labels`. `numbers` is each old class's place among them, or -1 to drop it."""
+    check_two_classes(labels)
+    count = len(labels)
+    method = model.method_for("change").renumbered(numbers, model.memory.is_base)
+    memory = model.memory.renumbered(numbers, count)
+    is_kept = numbers >= 0
+    fitted_counts = torch.zeros_like(memory.counts).index_add_(0, numbers[is_kept], model.fitted_counts[is_kept])
+    renumbered = replace(model, labels=labels, method=method, memory=memory, fitted_counts=fitted_counts)
+    if model.examples is None:
+        warnings.warn(
+            "A version 1 model keeps no examples, so its probabilities, its threshold for 'unknown' and what it "
+            "learned from its base classes stay as they were. Fit it again to have them follow its classes",
+            stacklevel=5,
+        )
+        if added is not None:
+            memory = memory.grown(method.prepared(added.by_class(count)), method.examples_per_class(memory))
+        return replace(renumbered, method=method.updated(memory), memory=memory, counts=memory.counts)
+
+    examples = model.examples.renumbered(numbers, count)
+    is_merged = is_kept & (numbers[is_kept].bincount(minlength=count)[numbers] > 1)
+    if is_merged.any():
+        old_classes = model.examples.classes[is_kept[model.examples.classes]]
+        was_under_two_labels = old_classes != old_classes[examples.first_places()]
+        examples = examples.where(~was_under_two_labels | examples.is_summed)
+    if added is not None:
+        examples = examples.joined(added)
+    return _with_examples(renumbered, examples, bool(model.fitted_counts[~is_kept | is_merged].any()), verbose)
 
 
 @standard_torch_state()
-def fit(dataset: Dataset, choice: Choice, run: Run, device: torch.device, parameters: dict[str, Any]) -> Fit:
-    """Fits a model to labelled data. `parameters` are kept for the classifier."""
-    labels, numbers = encode_labels(dataset.labelled[1])
-    _check_two_classes(labels)
-    examples = Examples.of(dataset.features, numbers, dataset.digests)
-    is_repeat = examples.repeated_images()
-    _warn_of_rows("Counted once, as copies of other images in their class", dataset, is_repeat)
-    fitted = growth.fit_examples(choice, examples.where(~is_repeat), len(labels), run, device)
-    named = NamedModel(fitted.model, labels, ExpectedInput.of(dataset), parameters, fitted.training)
-    if fitted.held_out is None:
-        return Fit(named, None, None)
-    row_numbers = np.flatnonzero(~is_repeat.numpy())
-    estimate = estimate_of(fitted.held_out, fitted.model.calibration.scale, labels, row_numbers)
-    return Fit(named, estimate, fitted.held_out)
-
-
-def _regrouped(
-    named: NamedModel, labels: np.ndarray, numbers: Tensor, added: Examples | None, verbose: bool
-) -> NamedModel:
-    """A model of the classes `labels`. `numbers` is each old class's place among them, or -1."""
-    _check_two_classes(labels)
-    if named.training is not None:
-        changed = growth.regroup(GrowingModel(named.model, named.training), numbers, len(labels), added, verbose)
-        return replace(_with(named, changed), labels=labels)
-    warnings.warn(
-        "A version 1 model keeps no examples, so its probabilities, its threshold for 'unknown' and what it learned "
-        "from its base classes stay as they were. Fit it again to have them follow its classes",
-        stacklevel=5,
-    )
-    model = growth.renumbered_model(named.model, numbers, len(labels))
-    memory = model.memory if added is None else model.grown_memory(added.by_class(len(labels)))
-    return replace(named, model=model.with_memory(memory), labels=labels)
-
-
-@standard_torch_state()
-def add(named: NamedModel, dataset: Dataset, verbose: bool = False) -> NamedModel:
+def add(model: Model, dataset: Dataset, verbose: bool = False) -> Model:
     """Adds labelled rows, of new classes or known ones."""
-    named.check_can_change("grow")
-    features = named.expects.features(dataset)
-    labels, numbers = encode_labels(np.concatenate([named.labels, named.labels_of(dataset)]))
-    old_numbers = torch.from_numpy(numbers[: len(named.labels)])
-    added = Examples.of(features, numbers[len(named.labels) :], dataset.digests)
+    model.method_for("grow")
+    labels, numbers = encode_labels(np.concatenate([model.labels, model.labels_of(dataset)]))
+    old_numbers = torch.from_numpy(numbers[: len(model.labels)])
+    added = _given(model, dataset, numbers[len(model.labels) :])
     is_repeat = added.repeated_images()
-    if named.training is not None:
-        known = named.training.examples.renumbered(old_numbers)
+    if model.examples is not None:
+        known = model.examples.renumbered(old_numbers, len(labels))
         is_repeat |= added.matches(known, in_same_class=True)
         is_elsewhere = added.matches(known) & ~is_repeat
-        _warn_of_rows("Added, but the model has them under another label too", dataset, is_elsewhere)
-    _warn_of_rows("Counted once, since their class has them already", dataset, is_repeat)
+        warn_of_rows("Added, but the model has them under another label too", dataset, is_elsewhere)
+    warn_of_rows("Counted once, since their class has them already", dataset, is_repeat)
     if is_repeat.all():
-        return named
-    return _regrouped(named, labels, old_numbers, added.where(~is_repeat), verbose)
+        return model
+    model = replace(model, unlabelled=model.unlabelled.recognising(added))
+    return _regrouped(model, labels, old_numbers, added.where(~is_repeat), verbose)
+
+
+def _without_classes(model: Model, is_kept: np.ndarray, verbose: bool) -> Model:
+    remaining = np.sort(model.labels[is_kept])
+    numbers = np.where(is_kept, np.searchsorted(remaining, model.labels), -1)
+    return _regrouped(model, remaining, torch.from_numpy(numbers), None, verbose)
 
 
 @standard_torch_state()
-def remove_classes(named: NamedModel, labels: Any, from_text: bool = False, verbose: bool = False) -> NamedModel:
+def remove_classes(model: Model, labels: Any, from_text: bool = False, verbose: bool = False) -> Model:
     """Removes classes, with all that the model has of them."""
-    named.check_can_change("lose a class")
-    is_kept = np.ones(len(named.labels), dtype=bool)
-    is_kept[named.class_numbers(labels, from_text)] = False
-    if is_kept.all():
-        return named
-    remaining = np.sort(named.labels[is_kept])
-    numbers = np.where(is_kept, np.searchsorted(remaining, named.labels), -1)
-    return _regrouped(named, remaining, torch.from_numpy(numbers), None, verbose)
+    model.method_for("lose a class")
+    is_kept = np.ones(len(model.labels), dtype=bool)
+    is_kept[model.class_numbers(labels, from_text)] = False
+    return model if is_kept.all() else _without_classes(model, is_kept, verbose)
 
 
 @standard_torch_state()
-def rename_classes(
-    named: NamedModel, names: Mapping[Any, Any], from_text: bool = False, verbose: bool = False
-) -> NamedModel:
+def rename_classes(model: Model, names: Mapping[Any, Any], from_text: bool = False, verbose: bool = False) -> Model:
     """Renames classes, all at once. Those that end with one name are merged."""
-    named.check_can_change("rename a class")
+    model.method_for("rename a class")
     if not isinstance(names, Mapping):
         raise InputError(f"names must be a dictionary from old labels to new ones, got {type(names).__name__}")
-    old_numbers = named.class_numbers(list(names), from_text)
+    old_numbers = model.class_numbers(list(names), from_text)
     if len(set(old_numbers)) < len(old_numbers):
         raise InputError("names gives one class two new labels")
     if not old_numbers:
-        return named
-    is_kept = ~np.isin(np.arange(len(named.labels)), old_numbers)
+        return model
+    is_kept = ~np.isin(np.arange(len(model.labels)), old_numbers)
     # When every class is renamed, numbers may become text or text numbers.
-    new_labels = match_labels(list(names.values()), named.labels[is_kept], from_text)
-    all_labels = np.concatenate([named.labels[is_kept], new_labels]) if is_kept.any() else new_labels
+    new_labels = match_labels(list(names.values()), model.labels[is_kept], from_text)
+    all_labels = np.concatenate([model.labels[is_kept], new_labels]) if is_kept.any() else new_labels
     labels, places = encode_labels(all_labels)
-    numbers = torch.empty(len(named.labels), dtype=torch.int64)
+    numbers = torch.empty(len(model.labels), dtype=torch.int64)
     numbers[[*np.flatnonzero(is_kept).tolist(), *old_numbers]] = torch.from_numpy(places)
-    return _regrouped(named, labels, numbers, None, verbose)
+    return _regrouped(model, labels, numbers, None, verbose)
 
 
 @standard_torch_state()
-def remove_examples(named: NamedModel, dataset: Dataset, verbose: bool = False) -> NamedModel:
-    """Removes rows, under whatever label the model has them, and from its pile. A class that is left empty goes too."""
-    current = _growing(named, "lose an example")
-    training = current.training
-    features = named.expects.features(dataset)
-    given = Examples.of(features, np.zeros(len(features), dtype=np.int64), dataset.digests)
-    pile = growth.without_rows(training.pile, given.keys)
-    is_found = given.matches(training.examples)
-    if not is_found.any() and len(pile) == len(training.pile):
+def remove_examples(model: Model, dataset: Dataset, verbose: bool = False) -> Model:
+    """Removes rows, labelled or not, under whatever label the model has them. A class that is left empty goes too."""
+    given = _given(model, dataset)
+    examples = _examples_for(model, "lose an example").recognising(given)
+    unlabelled = model.unlabelled.recognising(given)
+    is_found = given.matches(examples) | given.matches(unlabelled)
+    if not is_found.any():
         raise InputError("the model has none of these examples")
-    if len(training.pile):
-        is_found |= torch.isin(given.keys, row_keys(training.pile))
-    _warn_of_rows("Not in the model", dataset, ~is_found)
-    named = replace(named, training=replace(training, pile=pile))
+    warn_of_rows("Not in the model", dataset, ~is_found)
+    unlabelled = unlabelled.where(~unlabelled.matches(given))
+    is_gone = examples.matches(given)
+    if not is_gone.any():
+        return with_unlabelled(model, unlabelled)
 
-    is_gone = training.examples.matches(given)
-    is_emptied = training.examples.classes[~is_gone].bincount(minlength=len(named.labels)) == 0
-    if is_emptied.any():
-        emptied = named.labels[is_emptied.numpy()]
-        named = remove_classes(named, emptied, verbose=verbose)
-        warnings.warn(f"Removed, for lack of examples: {listing(emptied.tolist())}", stacklevel=4)
-
-    current = _growing(named, "lose an example")
-    examples = current.training.examples
-    sources = examples.sources_among(given)
-    is_gone = sources >= 0
-    has_kept_row = examples.classes[examples.is_kept & ~is_gone].bincount(minlength=len(named.labels)) > 0
-    if not has_kept_row.all():
-        label = named.labels[~has_kept_row.numpy()][0].item()
+    has_lost_fitted_rows = bool(model.fitted_counts[examples.classes[is_gone]].any())
+    examples = examples.without(given, model.predictor.prepare)
+    has_examples = (examples.classes.bincount(minlength=len(model.labels)) > 0).numpy()
+    has_kept_rows = (examples.by_class(len(model.labels)).counts > 0).numpy()
+    if (has_examples & ~has_kept_rows).any():
+        label = model.labels[has_examples & ~has_kept_rows][0].item()
         raise InputError(f"that takes all the rows that are kept of class {label!r}; add others first, or fit again")
-    gone = ClassRows.group(features, examples.classes[is_gone], len(named.labels))
-    gone = replace(gone, order=sources[is_gone][gone.order])
-    return _with(named, growth.remove_examples(current, is_gone, gone, verbose))
+    model = replace(model, examples=examples, unlabelled=unlabelled)
+    if has_examples.all():
+        return _with_examples(model, examples, has_lost_fitted_rows, verbose)
+    # An emptied class stands for all that was lost, so that the method is fitted again if it learned from any of it.
+    fitted_counts = model.fitted_counts + torch.from_numpy(~has_examples) * has_lost_fitted_rows
+    smaller = _without_classes(replace(model, fitted_counts=fitted_counts), has_examples, verbose)
+    warnings.warn(f"Removed, for lack of examples: {listing(model.labels[~has_examples].tolist())}", stacklevel=4)
+    return smaller
 
 
 def check_takes_unlabelled(name: str, method_class: type[Method]) -> None:
@@ -197,15 +174,54 @@ def check_takes_unlabelled(name: str, method_class: type[Method]) -> None:
 
 
 @standard_torch_state()
-def add_unlabelled(named: NamedModel, dataset: Dataset) -> NamedModel:
-    """Learns from rows whose classes are not known. Any labels that they have are not used."""
-    current = _growing(named, "learn from unlabelled data")
-    check_takes_unlabelled(named.model.name, type(named.model.method))
-    return _with(named, growth.add_to_pile(current, named.expects.features(dataset)))
+def add_unlabelled(model: Model, dataset: Dataset) -> Model:
+    """Learns from rows whose classes are not known, or from a sample of them. Any labels that they have are not used."""
+    action = "learn from unlabelled data"
+    _examples_for(model, action)
+    check_takes_unlabelled(model.chosen.name, type(model.method_for(action)))
+    limit = max_unlabelled_rows(len(model.labels), model.expects.width)
+    added = _given(model, dataset).sample(limit)
+    added = added.where(~added.matches(model.unlabelled))
+    return with_unlabelled(model, model.unlabelled.recognising(added).joined(added).sample(limit))
 
 
 @standard_torch_state()
-def remove_unlabelled(named: NamedModel) -> NamedModel:
+def remove_unlabelled(model: Model) -> Model:
     """Forgets all unlabelled rows."""
-    current = _growing(named, "forget unlabelled data")
-    return _with(named, growth.with_pile(current, torch.empty(0, named.expects.width)))
+    _examples_for(model, "forget unlabelled data")
+    return with_unlabelled(model, model.unlabelled.sample(0))
+
+
+def _check_is_small(method: Method, model: Model) -> None:
+    """Refuses a method that has no head, unless it holds little more than a prototype for each class."""
+    values = sum(tensor.numel() for name, tensor in method.state_dict().items() if name != "history")
+    allowed = (_MAX_EXPORTED_VECTORS_PER_CLASS - 1) * model.memory.means.numel()
+    if method.keeps_rows or values > allowed:
+        raise InputError(
+            f"method {model.specification!r} predicts from its rows, or from a network or covariance that was fitted "
+            "to them, so it cannot be exported; 'auto' can"
+        )
+
+
+@standard_torch_state()
+def export(model: Model) -> Model:
+    """A model that predicts alike, and holds no more of the rows than three vectors for each class."""
+    if model.head is None and Head.of(model.predictor) is not None:
+        if model.examples is None:
+            raise InputError("this model is of an earlier format and keeps no examples to export from; fit it again")
+        model = refit(model, keep_method=model.predictor.trains, verbose=False)
+        warnings.warn(
+            "This model is of an earlier format, so it was fitted again from its kept rows for the export, "
+            "whose predictions may differ a little",
+            stacklevel=4,
+        )
+    if model.head is None:
+        _check_is_small(model.predictor, model)
+    return replace(
+        model,
+        method=None if model.head else model.method,
+        memory=model.memory.with_examples(model.memory.examples.first(0)),
+        examples=None,
+        unlabelled=model.unlabelled.sample(0),
+        prediction_only=True,
+    )

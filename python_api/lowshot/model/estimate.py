@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lowshot.data.classes import ClassRows
+from lowshot.model.calibration import balanced_weights
 from lowshot.model.held_out_rows import HeldOutRows, RowFold
 from lowshot_ext import prototype_topk
 
@@ -46,8 +47,7 @@ class Estimate(NamedTuple):
 
 
 def _balanced_accuracy(predicted: Tensor, labels: Tensor) -> float:
-    weights = 1 / labels.bincount()[labels].double()
-    return ((predicted == labels).double() @ weights / weights.sum()).item()
+    return ((predicted == labels).double() @ balanced_weights(labels)).item()
 
 
 def estimate_of(held: HeldOutRows, scale: float, labels: np.ndarray, row_numbers: np.ndarray) -> Estimate:

@@ -1,5 +1,7 @@
-"""The labelled rows that a model keeps, so that it can grow and be corrected without the old files."""
+"""The rows that a model keeps, so that it can grow and be corrected without the old files."""
 
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,13 +10,21 @@ from torch import Tensor
 
 from lowshot.data.arrays import Features, tensor_of
 from lowshot.data.classes import ClassRows
+from lowshot.io.dataset import Dataset
+from lowshot.io.image_sets import item_name, listing
+from lowshot_ext import prototype_topk
 
 # A model keeps about 32 MB of rows, shared among its classes, but never fewer of a class than the minimum.
 MAX_KEPT_VALUES = 1 << 23
+MAX_KEPT_ROWS = 1 << 15
 MIN_KEPT_PER_CLASS = 5
-MAX_KEPT_PER_CLASS = 256
 NO_IMAGE = 0
 _VALUES_AT_ONCE = 1 << 18
+# Two embeddings of one image differ by less than this share of their length, even in half precision.
+_SAME_IMAGE_DISTANCE = 0.02
+_PER_EXAMPLE = ("classes", "keys", "image_keys", "is_kept", "is_copy")
+
+Prepare = Callable[[Tensor], Tensor]
 
 
 def _column_multipliers(count: int) -> Tensor:
@@ -42,88 +52,168 @@ def copied_rows(features: Features, chosen: Tensor) -> Tensor:
     return ClassRows(features, chosen, torch.tensor([len(chosen)])).rows()
 
 
-def sample_rows(features: Features, count: int) -> Tensor:
-    """At most `count` different rows, chosen by their hash. So a sample of samples is the sample of them all."""
-    _, first_places = np.unique(row_keys(features).numpy(), return_index=True)
-    return copied_rows(features, torch.from_numpy(first_places[:count]))
+def warn_of_rows(problem: str, dataset: Dataset, rows: Tensor) -> None:
+    """Names the rows under a mask, if there are any."""
+    if rows.any():
+        names = [item_name(dataset.items[row]) for row in rows.nonzero()[:, 0].tolist()]
+        warnings.warn(f"{problem}: {listing(names)}", stacklevel=5)
+
+
+def class_sums(rows: ClassRows, prepare: Prepare) -> Tensor:
+    """[classes, D] of prepared rows. It is float64, so that even a huge row can be subtracted again."""
+    sums = torch.zeros(len(rows), rows.dimensions, dtype=torch.float64)
+    for chunk, labels in rows.chunks():
+        sums.index_add_(0, labels, prepare(chunk).cpu().double())
+    return sums
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Every labelled row that a model has had, in order of arrival. Only some are kept whole.
+    """Every row that a model has had, in order of arrival. If they are many, only some are kept whole.
 
     Attributes:
-        classes: [examples], their class numbers.
+        classes: [examples], their class numbers. Unlabelled rows all have 0.
         keys: [examples], from `row_keys`.
         image_keys: [examples], the start of the SHA-256 of each one's image, or NO_IMAGE.
         is_kept: bool [examples].
+        is_copy: bool [examples], true for a near copy of another example, which then counts for both.
         rows: [kept examples, D], as the user gave them.
+        sums: float64 [classes, D], of the prepared rows under `is_summed`; or empty if there are none.
     """
 
     classes: Tensor
     keys: Tensor
     image_keys: Tensor
     is_kept: Tensor
+    is_copy: Tensor
     rows: Features
+    sums: Tensor
 
     @classmethod
-    def of(cls, features: Features, classes: np.ndarray, digests: np.ndarray | None = None) -> "Examples":
+    def of(cls, features: Features, classes: np.ndarray | None = None, digests: np.ndarray | None = None) -> "Examples":
         """All of these rows, not yet copied. `digests` is uint8 [rows, 32] if they were images."""
-        if digests is None:
-            image_keys = torch.full((len(classes),), NO_IMAGE)
-        else:
-            image_keys = torch.from_numpy(digests[:, :8].copy().view("<i8")[:, 0])
-        everything = torch.ones(len(classes), dtype=torch.bool)
-        return cls(torch.from_numpy(classes).long(), row_keys(features), image_keys, everything, features)
+        zeros = torch.zeros(len(features), dtype=torch.int64)
+        return cls(
+            classes=zeros if classes is None else torch.from_numpy(classes).long(),
+            keys=row_keys(features) if len(features) else zeros,
+            image_keys=zeros if digests is None else torch.from_numpy(digests[:, :8].copy().view("<i8")[:, 0]),
+            is_kept=zeros == 0,
+            is_copy=zeros != 0,
+            rows=features,
+            sums=torch.empty(0, dtype=torch.float64),
+        )
 
     def __len__(self) -> int:
         return len(self.classes)
 
+    @property
+    def is_summed(self) -> Tensor:
+        """bool [examples], true for those that count only through `sums`."""
+        return ~self.is_kept & ~self.is_copy
+
+    @property
+    def identities(self) -> Tensor:
+        """[examples]: the key of each one's image, or else of its row."""
+        return self.image_keys.where(self.image_keys != NO_IMAGE, self.keys)
+
     def by_class(self, class_count: int) -> ClassRows:
-        """The kept rows."""
+        """The kept rows, in order of arrival."""
         return ClassRows.group(self.rows, self.classes[self.is_kept], class_count)
 
-    def _with_rows(self, is_kept: Tensor) -> "Examples":
-        return replace(self, is_kept=is_kept, rows=copied_rows(self.rows, is_kept[self.is_kept].nonzero()[:, 0]))
+    def counted(self, class_count: int, seed: int) -> ClassRows:
+        """The kept rows that are not copies. They are shuffled by hash, so that their order of arrival plays no part."""
+        rows = (~self.is_copy[self.is_kept]).nonzero()[:, 0]
+        multiplier = int(np.random.default_rng(seed).integers(1 << 62)) | 1
+        rows = rows[(self.identities[self.is_kept][rows] * multiplier).argsort(stable=True)]
+        grouped = ClassRows.group(self.rows, self.classes[self.is_kept][rows], class_count)
+        return replace(grouped, order=rows[grouped.order])
+
+    def _with_sums(self, sums: Tensor) -> "Examples":
+        """Rounding leaves a trace of what was subtracted, so a class with no summed row gets zeros."""
+        if not self.is_summed.any():
+            return replace(self, sums=sums.new_empty(0))
+        has_summed_rows = self.classes[self.is_summed].bincount(minlength=len(sums)) > 0
+        return replace(self, sums=sums * has_summed_rows[:, None])
 
     def where(self, keep: Tensor) -> "Examples":
-        """Only the examples under a mask."""
-        if keep.all():
-            return self
-        rows = self._with_rows(self.is_kept & keep).rows
-        return Examples(self.classes[keep], self.keys[keep], self.image_keys[keep], self.is_kept[keep], rows)
+        """Only the examples under a mask, with a copy of their rows. `sums` stays as it is."""
+        rows = copied_rows(self.rows, keep[self.is_kept].nonzero()[:, 0])
+        return replace(self, rows=rows, **{name: getattr(self, name)[keep] for name in _PER_EXAMPLE})
 
-    def renumbered(self, numbers: Tensor) -> "Examples":
-        """`numbers` is each class's new number, or -1 to drop its examples."""
+    def without(self, given: "Examples", prepare: Prepare) -> "Examples":
+        """Without the examples that are among `given`. A row that was not kept is subtracted from its class's sum."""
+        sources = self.sources_among(given)
+        remaining = self.where(sources < 0)
+        is_subtracted = (sources >= 0) & self.is_summed
+        if not is_subtracted.any():
+            return remaining
+        gone = ClassRows.group(given.rows, self.classes[is_subtracted], len(self.sums))
+        gone = replace(gone, order=sources[is_subtracted][gone.order])
+        return remaining._with_sums(self.sums - class_sums(gone, prepare))
+
+    def renumbered(self, numbers: Tensor, count: int) -> "Examples":
+        """`numbers` is each class's new number among `count`, or -1 to drop its examples."""
         classes = numbers[self.classes]
-        return replace(self, classes=classes).where(classes >= 0)
+        renumbered = replace(self, classes=classes)
+        if (classes < 0).any():
+            renumbered = renumbered.where(classes >= 0)
+        if not len(self.sums):
+            return renumbered
+        sums = self.sums.new_zeros(count, self.sums.shape[1])
+        return renumbered._with_sums(sums.index_add_(0, numbers[numbers >= 0], self.sums[numbers >= 0]))
 
     def joined(self, later: "Examples") -> "Examples":
-        """These examples, and then others."""
-        return Examples(
-            classes=torch.cat([self.classes, later.classes]),
-            keys=torch.cat([self.keys, later.keys]),
-            image_keys=torch.cat([self.image_keys, later.image_keys]),
-            is_kept=torch.cat([self.is_kept, later.is_kept]),
-            rows=torch.cat([self.rows, tensor_of(later.rows).float().cpu()]),
-        )
+        """These examples, and then others that are all kept."""
+        rows = torch.cat([self.rows, tensor_of(later.rows).float().cpu()])
+        joined = {name: torch.cat([getattr(self, name), getattr(later, name)]) for name in _PER_EXAMPLE}
+        return replace(self, rows=rows, **joined)
 
-    def bounded(self) -> "Examples":
-        """Keeps a copy of as many rows as the limits allow. Those with the lowest keys stay, whatever their order."""
-        counts = self.classes[self.is_kept].bincount()
-        caps = torch.arange(MIN_KEPT_PER_CLASS, MAX_KEPT_PER_CLASS + 1)
-        distinct, class_counts = counts.unique(return_counts=True)
-        totals = (torch.minimum(distinct, caps[:, None]) * class_counts).sum(1)
-        affordable = caps[totals * self.rows.shape[1] <= MAX_KEPT_VALUES]
-        cap = int(affordable[-1]) if len(affordable) else MIN_KEPT_PER_CLASS
+    def bounded(self, class_count: int, prepare: Prepare) -> "Examples":
+        """Keeps a copy of as many rows as the limits allow, and the sums of the others."""
+        counts = self.classes[self.is_kept].bincount(minlength=class_count)
+        budget = min(MAX_KEPT_ROWS, MAX_KEPT_VALUES // self.rows.shape[1])
+        if counts.sum() <= budget:
+            return self.where(torch.ones_like(self.is_kept))
+        # The largest cap on a class's rows that fits the budget gives the smaller classes all of theirs.
+        rising = counts.sort().values
+        caps = (budget - (rising.cumsum(0) - rising)) // torch.arange(class_count, 0, -1)
+        cap = max(MIN_KEPT_PER_CLASS, int(caps.max()))
 
-        kept = self.is_kept.nonzero()[:, 0]
-        by_key = kept[self.keys[kept].argsort(stable=True)]
-        lowest = ClassRows.group(self.rows, self.classes[by_key], len(counts)).first(cap).order
-        return self._with_rows(torch.zeros_like(self.is_kept).index_fill_(0, by_key[lowest], True))
+        # Copies go first, and then the rows with the highest keys, whatever their order of arrival.
+        by_key = self.keys[self.is_kept].argsort(stable=True)
+        by_key = by_key[self.is_copy[self.is_kept][by_key].int().argsort(stable=True)]
+        ranked = ClassRows.group(self.rows, self.classes[self.is_kept][by_key], class_count)
+        ranked = replace(ranked, order=by_key[ranked.order])
+        dropped = ranked.where((ranked.ranks >= cap) & ~self.is_copy[self.is_kept][ranked.order])
+        sums = class_sums(dropped, prepare) + (self.sums if len(self.sums) else 0)
+        staying = ranked.first(cap).order.sort().values
+        is_kept = torch.zeros_like(self.is_kept).index_fill_(0, self.is_kept.nonzero()[staying, 0], True)
+        return replace(self, is_kept=is_kept, rows=copied_rows(self.rows, staying))._with_sums(sums)
+
+    def sample(self, count: int) -> "Examples":
+        """At most `count` different examples, in the order of their hashes. A sample of samples is that of them all."""
+        _, first_places = np.unique(self.identities.numpy(), return_index=True)
+        chosen = torch.from_numpy(first_places[:count])
+        per_example = {name: getattr(self, name)[chosen] for name in _PER_EXAMPLE}
+        return replace(self, rows=copied_rows(self.rows, chosen), **per_example)
+
+    def recognising(self, given: "Examples") -> "Examples":
+        """Gives image keys to kept rows that came without, where `given` has the image that they were embedded from."""
+        is_unknown = (self.image_keys == NO_IMAGE) & self.is_kept
+        if not is_unknown.any() or (given.image_keys == NO_IMAGE).all():
+            return self
+        rows = tensor_of(given.rows).float().cpu()
+        distances, nearest = prototype_topk(rows, self.rows[is_unknown[self.is_kept]], 1)
+        is_same = distances[:, 0] <= (_SAME_IMAGE_DISTANCE * rows.norm(dim=1)).square()
+        is_same &= ~given.matches(self)
+        image_keys = self.image_keys.clone()
+        image_keys[is_unknown.nonzero()[nearest[is_same, 0], 0]] = given.image_keys[is_same]
+        return replace(self, image_keys=image_keys)
 
     def sources_among(self, others: "Examples", in_same_class: bool = False) -> Tensor:
         """[examples]: the place in `others` of the same image or the same row, or -1."""
+        if not len(others):
+            return torch.full_like(self.keys, -1)
 
         def places(ours: Tensor, theirs: Tensor) -> Tensor:
             if in_same_class:  # Keys are hashes, so a sum is as good as a pair.
@@ -139,9 +229,11 @@ class Examples:
         """bool [examples]: whether each is among `others`."""
         return self.sources_among(others, in_same_class) >= 0
 
+    def first_places(self) -> Tensor:
+        """[examples]: the place of the first example of the same class with the same identity."""
+        _, firsts, groups = np.unique((self.identities + self.classes).numpy(), return_index=True, return_inverse=True)
+        return torch.from_numpy(firsts[groups])
+
     def repeated_images(self) -> Tensor:
         """bool [examples]: whether each is an image that an earlier example of its class has too."""
-        _, first_places = np.unique((self.image_keys + self.classes).numpy(), return_index=True)
-        is_repeat = self.image_keys != NO_IMAGE
-        is_repeat[torch.from_numpy(first_places)] = False
-        return is_repeat
+        return (self.image_keys != NO_IMAGE) & (self.first_places() != torch.arange(len(self)))

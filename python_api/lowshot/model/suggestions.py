@@ -4,34 +4,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowshot.model.fitted import Model
-
 # Candidates are compared in pairs, so a larger pile is sampled.
 MAX_CANDIDATES = 5000
 _POWER = 2
 
 
 @torch.no_grad()
-def most_useful(model: Model, candidates: Tensor, count: int) -> Tensor:
+def most_useful(points: Tensor, probabilities: Tensor, class_counts: Tensor, count: int) -> Tensor:
     """Greedy facility location: each choice is the row that best stands for rows that nothing yet stands for.
 
     A row's need is the model's doubt about it, times how little is known of its likely classes.
 
     Args:
-        model: what is known so far.
-        candidates: [rows, D].
+        points: [rows, D], the candidates in the model's space.
+        probabilities: [rows, classes], the model's.
+        class_counts: [classes], their labelled rows.
         count: how many to choose, at most `rows`.
 
     Returns:
         Their numbers, the most useful first.
     """
-    method = model.method
-    candidates = candidates.to(method.device)
-    points = method.points(method.prepare(candidates))
     directions = F.normalize(points - points.mean(0), dim=1)
     coverage = (directions @ directions.T).clamp_(min=0).fill_diagonal_(0).pow_(_POWER)
-    probabilities = model.logits(candidates).softmax(1)
-    ignorance = probabilities @ model.memory.counts.to(probabilities).reciprocal()
+    ignorance = probabilities @ class_counts.to(probabilities).reciprocal()
     needs = (1 - probabilities.amax(1)) * ignorance + torch.finfo(torch.float32).eps
 
     covered = torch.zeros_like(needs)

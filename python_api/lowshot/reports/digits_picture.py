@@ -5,8 +5,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from lowshot.data.split import Split
+from lowshot.evaluation.fitted_method import FittedMethod
 from lowshot.io.atomic import PathLike, atomic_write
-from lowshot.model.fitted import Model
 
 _SHOTS = 5
 _SHOWN = 8
@@ -20,7 +20,7 @@ def _sheet(rows: Tensor) -> Tensor:
     return framed.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
-def draw_digits(path: PathLike, model: Model, split: Split, seed: int) -> None:
+def draw_digits(path: PathLike, model: FittedMethod, split: Split, seed: int) -> None:
     """Writes the picture, for a model that has only the base classes."""
     novel = ~split.is_base
     shots = split.shots(_SHOTS, seed)

@@ -8,12 +8,12 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from lowshot.data.split import Split
+from lowshot.evaluation.fitted_method import FittedMethod
 from lowshot.evaluation.learners import Learner
 from lowshot.evaluation.result_tables import gain_legend, table_with_gains
 from lowshot.evaluation.results import Results
 from lowshot.io.atomic import PathLike
 from lowshot.methods.augmenting import Augmenting
-from lowshot.model.fitted import Model
 from lowshot.reports import figures
 from lowshot.reports.page import Page
 
@@ -42,7 +42,7 @@ def _spread(classes: Iterable[Tensor]) -> Tensor:
     return torch.stack([torch.pdist(rows).mean() for rows in classes]).mean()
 
 
-def _add_generated(page: Page, results: Results, generators: Mapping[str, Model], split: Split) -> None:
+def _add_generated(page: Page, results: Results, generators: Mapping[str, FittedMethod], split: Split) -> None:
     shots = min(results.shots, key=lambda count: abs(count - _PAPER_SHOTS))
     seed = results.protocol["seed"]
     is_measured = ~split.is_base & (split.queries.counts > 1)
@@ -74,7 +74,7 @@ def write_report(
     path: PathLike,
     title: str,
     results: Results,
-    methods: Mapping[str, Model | Learner],
+    methods: Mapping[str, FittedMethod | Learner],
     split: Split,
     samplings: dict[str, str],
 ) -> None:
@@ -88,7 +88,7 @@ def write_report(
         split: the classes and rows that they were compared on.
         samplings: for each of CP-AAN's ways of sampling, its method's name. If it is empty, there is no ablation.
     """
-    models = {name: method for name, method in methods.items() if isinstance(method, Model)}
+    models = {name: method for name, method in methods.items() if isinstance(method, FittedMethod)}
     generators = {name: model for name, model in models.items() if isinstance(model.method, Augmenting)}
     trained = {name: model.method for name, model in models.items() if len(model.method.history)}
 

@@ -13,11 +13,11 @@ from lowshot.errors import InputError
 from lowshot.io.atomic import PathLike
 from lowshot.io.dataset import Dataset
 from lowshot.io.image_sets import item_name, listing
-from lowshot.model.editing import Fit
-from lowshot.model.estimate import simple_baselines
+from lowshot.model.estimate import Estimate, simple_baselines
 from lowshot.model.examples import row_keys
-from lowshot.model.named import NamedModel
+from lowshot.model.held_out_rows import RowFold
 from lowshot.model.novelty import DEFAULT_ACCEPT
+from lowshot.model.predicting import Model
 
 if TYPE_CHECKING:
     from lowshot.reports.page import Page
@@ -38,19 +38,23 @@ def conflicting_rows(features: np.ndarray, labels: np.ndarray) -> list[list[int]
     return [rows for rows in groups.values() if len(set(labels[rows].tolist())) > 1]
 
 
-def describe_classes(named: NamedModel) -> str:
+def describe_classes(model: Model) -> str:
     """How many classes a model has, and the examples of the smallest."""
-    base_count = int(named.is_base.sum())
-    few_shot_count = len(named.classes) - base_count
-    counts = named.counts
-    smallest_first = [f"{named.classes[place]} {counts[place]}" for place in np.argsort(counts, stable=True)]
-    kinds = f"{len(named.classes)} classes, {base_count} base and {few_shot_count} few-shot"
-    return f"{kinds}. Examples: {listing(smallest_first, _MAX_LISTED)}."
+    counts = model.class_counts
+    smallest_first = [f"{model.classes[place]} {counts[place]}" for place in np.argsort(counts, stable=True)]
+    return f"{len(model.classes)} classes. Examples: {listing(smallest_first, _MAX_LISTED)}."
 
 
-def describe_unknown(named: NamedModel) -> str:
+def describe_near_copies(model: Model) -> str:
+    """How many of a model's examples are near copies."""
+    count = model.near_copy_count
+    found = f"{count} near {'copy' if count == 1 else 'copies'} of other examples in the same class"
+    return f"Found {found}. Each group counts once, which leaves {model.memory.counts.sum()} examples."
+
+
+def describe_unknown(model: Model) -> str:
     """The rates that `predict --unknown` is expected to have."""
-    thresholds = named.model.thresholds
+    thresholds = model.thresholds
     if not thresholds.strangers_accepted:
         return "The rates of --unknown cannot be measured on this model's examples, so its threshold is a rough guess."
     strangers = np.interp(DEFAULT_ACCEPT, thresholds.levels, thresholds.strangers_accepted)
@@ -65,7 +69,9 @@ class FitSummary:
     """The data that a model was fitted to, and the outcome."""
 
     data: Dataset
-    fit: Fit
+    model: Model
+    estimate: Estimate | None
+    folds: list[RowFold]
 
     @cached_property
     def _labels(self) -> np.ndarray:
@@ -94,7 +100,7 @@ class FitSummary:
     @cached_property
     def _suspects(self) -> list[tuple[int, str]]:
         """The rows likeliest to be misfiled, each with what is wrong. A row that was recognised is not suspected."""
-        estimate = self.fit.estimate
+        estimate = self.estimate
         if estimate is None:
             return []
         doubted_first = estimate.own_probability.argsort(stable=True)
@@ -109,19 +115,26 @@ class FitSummary:
     @cached_property
     def overview(self) -> list[str]:
         """The classes, the data, the method and how well it does."""
-        named, estimate, held_out = self.fit
-        reason = f": {named.model.reason}" if named.parameters["method"] == "auto" else ""
-        lines = [describe_classes(named), *self._data_lines(), f"Method {named.specification}{reason}."]
-        if estimate is None or held_out is None:
-            lines.append("Accuracy cannot be estimated from one example of each class.")
+        model = self.model
+        estimate = self.estimate
+        reason = f": {model.reason}" if model.options.choice.name == "auto" else ""
+        lines = [describe_classes(model), *self._data_lines()]
+        if model.near_copy_count:
+            lines.append(describe_near_copies(model))
+        lines.append(f"Method {model.specification}{reason}.")
+        if estimate is None:
+            lines.append("Accuracy cannot be estimated from one distinct example of each class.")
         else:
-            baselines = simple_baselines(held_out.folds)
+            baselines = simple_baselines(self.folds)
             best = max(baselines, key=baselines.__getitem__)
             lines.append(
                 f"Estimated accuracy {estimate.accuracy:.1%}, on {len(estimate.rows)} held-out examples with classes "
                 f"counting equally. The best simple baseline, {best}, gets {baselines[best]:.1%}."
             )
-        return [*lines, describe_unknown(named)]
+        lines.append(describe_unknown(model))
+        if model.unlabelled_effect:
+            lines.append(f"{model.unlabelled_effect} The estimates above leave them out.")
+        return lines
 
     def lines(self) -> list[str]:
         """What the command prints."""
@@ -172,7 +185,8 @@ class FitSummary:
             ranked = enumerate(self._suspects, 1)
             page.gallery({f"{rank}. {doubt}": self._thumbnails([row]) for rank, (row, doubt) in ranked})
 
-        named, estimate, _ = self.fit
+        model = self.model
+        estimate = self.estimate
         tested: Counter[Any] = Counter()
         recognised: Counter[Any] = Counter()
         if estimate is not None:
@@ -186,7 +200,7 @@ class FitSummary:
             self._add_confusions(page, tested, mistakes)
         table = [
             [str(label), str(count), f"{recognised[label]} of {tested[label]}" if tested[label] else ""]
-            for label, count in zip(named.classes.tolist(), named.counts, strict=True)
+            for label, count in zip(model.classes.tolist(), model.class_counts, strict=True)
         ]
         page.table("Classes", ["class", "examples", "recognised when held out"], table)
         page.write(path)

@@ -1,4 +1,4 @@
-"""The covariance prior, on which method "auto" builds."""
+"""The covariance prior, on which the default CP-AAN builds."""
 
 from typing import Annotated
 
@@ -36,7 +36,6 @@ class CovariancePrior(Method):
         standardise: whether each column is divided by its own deviation, for columns in different units.
     """
 
-    min_base_classes = 2
     base_class_buffers = ("corrections",)
     means_suffice = True  # That holds for all but the base classes, which is what episodes need.
     corrections: Tensor

@@ -29,3 +29,6 @@ class Logistic(Method):
 
     def scores(self, points: Tensor) -> Tensor:
         return self.linear(points)
+
+    def linear_form(self) -> tuple[Tensor, Tensor] | None:
+        return (self.linear.weight.double(), self.linear.bias.double()) if self._inherits(Logistic, "scores") else None
