@@ -2,6 +2,7 @@
 
 import io
 import sys
+import threading
 
 import numpy as np
 
@@ -24,6 +25,7 @@ _MAX_PNG_METADATA_BYTES = 32 << 20
 # With 14 bits of data or fewer, the high byte of 16 stays below this.
 _DIM_HIGH_BYTE = 64
 _OTHER_BYTE_ORDER = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
+_pillow_limit_lock = threading.Lock()
 
 Image.init()
 pillow_heif.register_heif_opener()
@@ -31,12 +33,22 @@ pillow_heif.register_heif_opener()
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, _MAX_PNG_METADATA_BYTES)
 
 
+def _open_jpeg(data: bytes) -> ImageFile.ImageFile:
+    """Pillow's limit is below a phone's 200 megapixels. It is the process's, so only the header is spared it."""
+    with _pillow_limit_lock:
+        limit = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = None
+        try:
+            return JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
+
+
 def read_header(data: bytes) -> ImageFile.ImageFile:
     """Opens a file's bytes without decoding them. Pillow's errors for a damaged file pass through."""
     try:
         if data.startswith(_JPEG_START):
-            # Image.open would apply its own limit, which is below a phone's 200 megapixels.
-            image: ImageFile.ImageFile = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+            image = _open_jpeg(data)
         else:
             image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
     except Image.DecompressionBombError as error:
