@@ -16,7 +16,7 @@ from lowshot.evaluation.results import Results
 from lowshot.images.backbone import Backbone
 from lowshot.io.dataset import Dataset
 from lowshot.model.estimate import Estimate
-from lowshot.model.named import Predictions
+from lowshot.model.predicting import Predictions
 from lowshot.orthoshot.training import Trained
 
 PACKAGES = (lowshot, lowshot.methods, lowshot_ext)

@@ -10,9 +10,9 @@ from lowshot.data.split import make_split
 from lowshot.evaluation import all_classes, n_way
 from lowshot.evaluation.compare import episode_accuracy
 from lowshot.evaluation.contenders import choose_methods, fit_to_base
+from lowshot.evaluation.fitted_method import FittedMethod
 from lowshot.evaluation.n_way import Episodes, Picks
 from lowshot.methods.interface import Run
-from lowshot.evaluation.fitted_method import FittedMethod
 
 CPU = torch.device("cpu")
 
@@ -48,9 +48,9 @@ def test_scores_are_computed_in_small_batches_with_the_same_result(classes, monk
     x, y = classes([10] * 60)
     whole = evaluate(x, y, "prototypes", shots=2, trials=1)
     sizes = []
-    logits = FittedMethod.logits
+    logits = FittedMethod.scores
     monkeypatch.setattr(all_classes, "_VALUES_AT_ONCE", 600)
-    monkeypatch.setattr(FittedMethod, "logits", lambda model, rows: sizes.append(len(rows)) or logits(model, rows))
+    monkeypatch.setattr(FittedMethod, "scores", lambda model, rows: sizes.append(len(rows)) or logits(model, rows))
     assert evaluate(x, y, "prototypes", shots=2, trials=1).records() == whole.records()
     assert max(sizes) == 11
 

@@ -32,7 +32,7 @@ def test_a_checkpoint_goes_on_with_the_loss_that_it_began_with(name, tmp_path, c
     for episode in (3, 6):
         model = resumed(UNBROKEN[name]["method"], checkpoint)
         assert f"at episode {episode}" in capsys.readouterr().err
-        np.testing.assert_allclose(model._named.model.method.history, UNBROKEN[name]["history"], rtol=1e-4, atol=1e-6)
+        np.testing.assert_allclose(model._model.method.history, UNBROKEN[name]["history"], rtol=1e-4, atol=1e-6)
         assert ("per-pair" in model.specification_) == (name == "checkpoint-2-paper")
 
 

@@ -30,7 +30,7 @@ def test_sharpening_helps_base_classes_and_leaves_the_others_alone(classes):
     (x, y), (queries, truth) = (classes([300] * 8 + [2] * 3, seed=seed, separation=0.4) for seed in (0, 1))
     plain, sharp = (LowShotClassifier(f"covariance-prior:sharpened={on}").fit(x, y) for on in (False, True))
     assert sharp.score(queries[truth < 8], truth[truth < 8]) > plain.score(queries[truth < 8], truth[truth < 8]) + 0.02
-    assert torch.equal(sharp._named.model.method.prototypes[8:], plain._named.model.method.prototypes[8:])
+    assert torch.equal(sharp._model.method.prototypes[8:], plain._model.method.prototypes[8:])
 
 
 def drawn(labels, shots, seed):
@@ -69,7 +69,7 @@ def test_working_in_the_rows_span_changes_no_distance(standardise, classes):
         prototypes = space.prototypes(space(queries[:4]), torch.tensor([1, 2, 5, 40]))
         distances.append(torch.cdist(space(queries), prototypes))
         torch.testing.assert_close(space.inverse(space(queries)), queries, atol=1e-4, rtol=0)
-        folded = (queries - space.centre) @ space.folded(prototypes).T
+        folded = (queries - space.centre) / space.unit @ space.pulled_back(prototypes).T
         torch.testing.assert_close(folded, space(queries) @ prototypes.T, atol=1e-3, rtol=1e-4)
     assert spaces[0].basis.shape == (30, 30)
     torch.testing.assert_close(*distances, atol=0, rtol=1e-4)

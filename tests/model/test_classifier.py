@@ -19,7 +19,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from lowshot import InputError, LowShotClassifier
 from lowshot.data import arrays
 from lowshot.methods.registry import method_names
-from lowshot.model.fitted import Model
+from lowshot.model.predicting import Model
 
 METHOD_NAMES = method_names()
 
@@ -154,7 +154,7 @@ def test_auto_needs_no_base_classes_and_says_what_it_chose(counts, classes):
     x, y = classes(counts, separation=5)
     model = quick().fit(x, y)
     assert model.method_ != "auto"
-    assert "many rows" in model.reason_
+    assert "look of the rows" in model.reason_
     assert model.score(x, y) == 1
     assert model.decision_function(x).shape == ((len(x),) if len(counts) == 2 else (len(x), 3))
     with pytest.raises(InputError, match="'cpaan' learns from base classes and needs 2"):
@@ -265,12 +265,7 @@ def test_named_columns_may_come_in_any_order(data, tmp_path):
 def test_the_estimate_is_not_flattered_by_few_rows_in_many_dimensions(classes):
     (x, y), (queries, truth) = (classes([n] * 40, 200, seed=n, separation=0.35) for n in (5, 50))
     model = quick().fit(x, y)
-    assert model.estimate_.accuracy < model.score(queries, truth)
-    # It measures a model that lacks one row of each class.
-    four_each = np.argsort(y, stable=True)[np.arange(200) % 5 > 0]
-    assert model.estimate_.accuracy == pytest.approx(
-        quick().fit(x[four_each], y[four_each]).score(queries, truth), abs=0.1
-    )
+    assert -0.1 < model.estimate_.accuracy - model.score(queries, truth) < 0
 
 
 def test_score_reads_a_file_and_weighs_rows(data, tmp_path):
@@ -310,13 +305,13 @@ def test_the_callers_torch_state_changes_no_result(data, tmp_path, request):
 
 def test_a_prediction_comes_from_one_whole_model(data, monkeypatch):
     model = quick().fit(data.x, data.y)
-    expected, ranking = model.predict(data.queries), Model.ranking
+    expected, logits = model.predict(data.queries), Model._logits
 
     def interrupted(self, rows):
         model.add_classes(data.queries[:1] + 100, [-1])  # This label moves every class's column.
-        return ranking(self, rows)
+        return logits(self, rows)
 
-    monkeypatch.setattr(Model, "ranking", interrupted)
+    monkeypatch.setattr(Model, "_logits", interrupted)
     np.testing.assert_array_equal(model.predict(data.queries), expected)
     assert model.classes_[0] == -1
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowshot import InputError, LowShotClassifier
-from lowshot.model import examples, growth
+from lowshot.model import examples, fitting
 
 
 def assert_same(model, other, queries, tolerance=1e-5):
@@ -35,9 +35,8 @@ def test_growing_a_small_model_equals_refitting(ways, shots, classes, tmp_path):
 
 @pytest.fixture
 def large(monkeypatch):
-    """Makes a few hundred rows count as too many to keep, or to fit again at each change."""
+    """Makes a few hundred rows count as too many to keep."""
     monkeypatch.setattr(examples, "MAX_KEPT_VALUES", 16 * 300)
-    monkeypatch.setattr(growth, "_MAX_ROWS_TO_ALWAYS_REFIT", 0)
 
 
 @pytest.mark.usefixtures("large")
@@ -49,9 +48,9 @@ def test_a_large_model_keeps_bounded_rows_and_exact_means(classes, monkeypatch):
         .add_classes(x[(y >= 4) & (y < 12)], y[(y >= 4) & (y < 12)])
     )
     assert len(model.base_classes_) == 12
-    monkeypatch.setattr(growth, "fit_model", None)  # A small change needs no fit.
+    monkeypatch.setattr(fitting, "build_method", None)  # A small change needs no fit.
     model.add_classes(x[y >= 12], y[y >= 12])
-    assert len(model._named.training.examples.rows) <= 300
+    assert len(model._model.examples.rows) <= 300
     monkeypatch.undo()
     refit = LowShotClassifier("prototypes").fit(x, y)
     np.testing.assert_array_equal(model.predict(queries), refit.predict(queries))
@@ -63,7 +62,7 @@ def test_a_row_that_was_not_kept_can_be_removed(classes):
     (x, y), (queries, _) = classes([100] * 8), classes([30] * 8, seed=1)
     model = LowShotClassifier("prototypes").fit(x, y).remove_examples(x[:200])
     refit = LowShotClassifier("prototypes").fit(x[200:], y[200:])
-    np.testing.assert_allclose(model._named.model.memory.means, refit._named.model.memory.means, atol=1e-5)
+    np.testing.assert_allclose(model._model.memory.means, refit._model.memory.means, atol=1e-5)
     np.testing.assert_array_equal(model.predict(queries), refit.predict(queries))
 
 
@@ -141,7 +140,7 @@ def test_renaming_base_classes_changes_no_score(method, data):
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(change, message, data):
-    model = LowShotClassifier("covariance-prior").fit(data.x, data.y)
+    model = LowShotClassifier("attentive", episodes=2).fit(data.x, data.y)
     before = copy.deepcopy(model)
     with pytest.raises(InputError, match=message):
         change(model)

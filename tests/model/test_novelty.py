@@ -11,13 +11,13 @@ from lowshot.model.novelty import DEFAULT_ACCEPT
 def test_the_share_accepted_is_as_asked_for_every_size_of_class(method, counts, classes):
     queries, truth = classes([40] * 60, dimensions=48, separation=1.2, seed=99)
     shares, expected_strangers = [], []
-    for seed in range(4):
+    for seed in range(10):
         role = np.random.default_rng(seed).permutation(60)  # Some classes are easier than others.
         sizes = np.array(counts + [0] * 20)[role]
         model = LowShotClassifier(method).fit(*classes(sizes, dimensions=48, separation=1.2, seed=seed))
         np.testing.assert_array_equal(model.is_known(queries), model.novelty(queries) <= 0.9)
         shares.append([np.bincount(role[truth] // 20, model.is_known(queries, accept)) / 800 for accept in (0.5, 0.9)])
-        thresholds = model._named.model.thresholds
+        thresholds = model._model.thresholds
         expected_strangers.append(np.interp(DEFAULT_ACCEPT, thresholds.levels, thresholds.strangers_accepted))
     half, usual = np.mean(shares, 0)
     assert half[:2] == pytest.approx(0.5, abs=0.1)

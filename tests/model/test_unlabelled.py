@@ -53,10 +53,10 @@ def test_a_pile_without_the_classes_does_no_harm(which, count, world, one_shot):
 def test_the_pile_is_bounded_and_a_row_that_is_labelled_or_removed_leaves_it(world, one_shot, monkeypatch):
     monkeypatch.setattr(unlabelled, "_MAX_VALUES", 48 * 100)
     model = copy.deepcopy(one_shot).add_unlabelled(world(ADDED, 30, 2)[0])
-    pile = model._named.training.pile.numpy()
+    pile = model._model.unlabelled.rows.numpy()
     assert len(pile) == 100
     model.add_classes(pile[:2], [12, 13]).remove_examples(pile[2:5])
-    np.testing.assert_array_equal(model._named.training.pile, pile[5:])
+    np.testing.assert_array_equal(model._model.unlabelled.rows, pile[5:])
 
 
 def test_a_method_that_cannot_use_a_pile_says_so(data):

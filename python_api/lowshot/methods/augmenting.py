@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lowshot.data.classes import ClassMemory, ClassRows
 from lowshot.errors import InputError
-from lowshot.methods.interface import Method, signed_power
+from lowshot.methods.interface import Method, inherits_steps, signed_power
 from lowshot.methods.linear_head import MAX_LINEAR_CLASSES, LinearHead
 from lowshot.methods.spaces import PlainSpace
 
@@ -153,7 +153,7 @@ class Augmenting(Method):
         return self.linear(self.normalised(points)) if self.linear else super().scores(points)
 
     def linear_form(self) -> tuple[Tensor, Tensor] | None:
-        if not self._inherits(Augmenting, "normalised", "scores"):
+        if not inherits_steps(type(self), Augmenting, "normalised", "scores"):
             return None
         if self.linear is None:
             return self._prototypes_as_linear_form()

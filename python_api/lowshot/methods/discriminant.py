@@ -10,23 +10,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lowshot.data.classes import ClassMemory, ClassRows
-from lowshot.methods.interface import Method, Run
+from lowshot.methods.interface import Method, Run, inherits_steps
 from lowshot.methods.pooled_space import PooledSpace
 from lowshot.runtime.settings import Bounds
 
 # A class of n rows is trusted by n / (n + 20) to show where classes lie.
 _ROWS_FOR_HALF_TRUST = 20
-# In units of the noise, the prior's variance in every direction is 0.15 + v + v^2, where v is 3 times the noise of
+# In units of the noise, the prior's variance in every direction is 0.25 + v + v^2, where v is 3 times the noise of
 # a typical mean. So a prior that rests on small classes shrinks little.
-_PRIOR_FLOOR = 0.15
+_PRIOR_FLOOR = 0.25
 _PRIOR_FLOOR_PER_NOISE = 3.0
-_NOISE_OF_ONE_ROW = 1.2  # Classes differ in their covariances, which makes a mean a little less sure.
-_GAIN_OF_UNTRUSTED_CLASS = 0.1
+_NOISE_OF_ONE_ROW = 1.5  # Classes differ in their covariances, which makes a mean less sure.
 
 # Sharpening is gradient descent with momentum on the cross-entropy, for each class's rows beyond the first few.
 _ROWS_BEFORE_SHARPENING = 8
-_SHARPENING_STEPS = 6
-_STEP_SIZE = 0.5
+_SHARPENING_STEPS = 8
+_STEP_SIZE = 0.35
 _MOMENTUM = 0.8
 _LOGIT_SCALE = 22.0
 _MAX_SHARPENING_SCORES = 1 << 24
@@ -60,7 +59,7 @@ class Discriminant(Method):
     """
 
     learns_from_all_classes = True
-    means_suffice = True  # An episode's classes are of one size, and so have the same gain and bias.
+    means_suffice = True  # An episode's classes are of one size, and so have the same bias.
     space: PooledSpace
     # The prior's covariance is `lessons.T @ lessons + floor I`. A class that came after `fit` has no lesson or move.
     lessons: Tensor  # [classes, D]: each mean, times the root of its share of the trust
@@ -74,7 +73,7 @@ class Discriminant(Method):
         dimensions: int,
         ridge: Annotated[float, Bounds(at_least=1e-3)] = 1.0,
         power: Annotated[float, Bounds(above=0, at_most=2)] = 1.0,
-        unit_length: bool = True,
+        unit_length: bool = False,
         cosine: bool = True,
         standardise: bool = False,
     ) -> None:
@@ -166,24 +165,20 @@ class Discriminant(Method):
             setattr(method, name, rows)
         return method
 
-    def _gains(self, counts: Tensor) -> Tensor:
-        """A mean of few rows points less well at its class, so its cosines are raised."""
-        return 1 + _GAIN_OF_UNTRUSTED_CLASS * (1 - _trust(counts))
-
-    def _form(self) -> tuple[Tensor, Tensor]:
-        prototypes = self.prototypes.double()
-        if self.cosine:
-            return prototypes * self._gains(self.counts)[:, None], prototypes.new_zeros(len(prototypes))
-        # A mean of n rows is further from every row by D / n, on average, than the class's true centre is.
-        return 2 * prototypes, self.dimensions / self.counts - prototypes.square().sum(1)
-
-    def linear_form(self) -> tuple[Tensor, Tensor] | None:
-        return self._form() if self._inherits(Discriminant, "scores") else None
+    def _noise_allowances(self) -> Tensor:
+        """A mean of n rows is further from every row by D / n, on average, than its class's true centre is."""
+        return torch.zeros_like(self.counts) if self.cosine else self.dimensions / self.counts
 
     def scores(self, points: Tensor) -> Tensor:
         if self.cosine:
-            return points @ self._form()[0].to(points).T
-        return super().scores(points) + self.dimensions / self.counts
+            return points @ self.prototypes.T
+        return super().scores(points) + self._noise_allowances()
+
+    def linear_form(self) -> tuple[Tensor, Tensor] | None:
+        if not inherits_steps(type(self), Discriminant, "normalised", "scores"):
+            return None
+        form = self._prototypes_as_linear_form()
+        return form and (form[0], form[1] + self._noise_allowances())
 
     def leave_one_out(self, data: ClassRows, queries: ClassRows) -> Tensor:
         """Scores each row as if the means and the covariance had not had it. The prior and sharpening play no part.
@@ -223,4 +218,4 @@ class Discriminant(Method):
         # The mean of fewer rows is longer, which would count against the query's own class.
         surplus = is_own * self.dimensions * (step - drift).square() * (1 - 1 / counts)
         lengths = (lengths - surplus).maximum(lengths / 2).clamp(min=1e-30)
-        return (products * lengths.rsqrt() * self._gains(counts)).cpu()
+        return (products * lengths.rsqrt()).cpu()

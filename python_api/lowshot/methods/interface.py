@@ -59,6 +59,11 @@ def signed_power(values: Tensor, power: float) -> Tensor:
     return sizes.log_().mul_(power - 1).exp_().mul_(values)
 
 
+def inherits_steps(method_class: type, parent: type, *steps: str) -> bool:
+    """Whether a class does all these steps as `parent` does, with no override of its own."""
+    return all(getattr(method_class, step) is getattr(parent, step, None) for step in steps)
+
+
 class Method(nn.Module):
     """Learns what carries over from the base classes, then scores features against any set of classes.
 
@@ -130,7 +135,7 @@ class Method(nn.Module):
         super().__init_subclass__(**keywords)
         # The promise was made for the steps of the class that made it.
         promiser = next(parent for parent in cls.__mro__ if "means_suffice" in vars(parent))
-        if any(getattr(cls, step) is not getattr(promiser, step, None) for step in _SCORING_STEPS):
+        if not inherits_steps(cls, promiser, *_SCORING_STEPS):
             cls.means_suffice = False
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
@@ -281,7 +286,8 @@ class Method(nn.Module):
         Returns:
             Float64 weights [classes, D] and biases [classes] for points; or None.
         """
-        return self._prototypes_as_linear_form() if self._inherits(Method, "normalised", "scores") else None
+        is_standard = inherits_steps(type(self), Method, "normalised", "scores")
+        return self._prototypes_as_linear_form() if is_standard else None
 
     def _prototypes_as_linear_form(self) -> tuple[Tensor, Tensor] | None:
         # Minus the squared distance is 2 point . prototype - |prototype|^2, less a term that all classes share.
@@ -290,9 +296,6 @@ class Method(nn.Module):
             return 2 * prototypes, -prototypes.square().sum(1)
         is_unit_or_zero = torch.allclose(F.normalize(prototypes, dim=1), prototypes, atol=1e-4)
         return (prototypes, prototypes.new_zeros(len(prototypes))) if is_unit_or_zero else None
-
-    def _inherits(self, parent: type["Method"], *steps: str) -> bool:
-        return all(getattr(type(self), step) is getattr(parent, step) for step in steps)
 
     def prepared(self, data: ClassRows) -> ClassRows:
         """Arranges for rows to pass through `prepare` as they are read.

@@ -7,8 +7,8 @@ from lowshot.data.arrays import ceil_div
 from lowshot.data.classes import ClassRows
 from lowshot.methods.spaces import PlainSpace, residuals_of
 
-# With D features and f degrees of freedom, the ridge is `ridge * (0.8 + 0.5 D / f)` mean eigenvalues.
-_RIDGE_FOR_MANY_ROWS = 0.8
+# With D features and f degrees of freedom, the ridge is `ridge * (0.9 + 0.5 D / f)` mean eigenvalues.
+_RIDGE_FOR_MANY_ROWS = 0.9
 _RIDGE_PER_MISSING_ROW = 0.5
 _MAX_FLOAT32_CONDITION = 1e5
 _ROWS_TO_MEASURE_NOISE = 128

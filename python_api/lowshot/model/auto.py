@@ -25,7 +25,9 @@ _MIXED_UNITS_IN_A_TABLE = 10
 _MIXED_UNITS_IN_AN_EMBEDDING = 300
 _MIN_EMBEDDING_WIDTH = 32
 _MAX_VARIANCE_FROM_LENGTH = 0.2
+# Values that cannot be negative are usually skewed, and a power below 1 evens them out.
 _POWER_AFTER_A_RELU = 0.8
+_POWER_FOR_MEASUREMENTS = 0.5
 _ENOUGH_DIRECTIONS = 3
 _FEW_CLASSES = 5
 _MAX_IMBALANCE_AMONG_FEW = 2
@@ -74,9 +76,13 @@ def _first_guess(data: ClassRows) -> Settings:
     is_embedding = not standardise and _is_embedding(rows, len(sample))
     # Among a few classes of a table, the centre would lie inside one that is much larger than the others.
     is_lopsided = len(data) < _FEW_CLASSES and data.counts.max() > _MAX_IMBALANCE_AMONG_FEW * data.counts.min()
-    follows_a_relu = is_embedding and data.dimensions > _MAX_TABLE_COLUMNS and rows.min() >= 0
+    power = 1.0
+    if rows.min() >= 0 and standardise:
+        power = _POWER_FOR_MEASUREMENTS
+    elif rows.min() >= 0 and is_embedding and data.dimensions > _MAX_TABLE_COLUMNS:
+        power = _POWER_AFTER_A_RELU
     return {
-        "power": _POWER_AFTER_A_RELU if follows_a_relu else 1.0,
+        "power": power,
         "unit_length": is_embedding,
         "cosine": _angles_tell_apart(means) and (is_embedding or (len(data) > 2 and not is_lopsided)),
         "standardise": standardise,
@@ -90,6 +96,7 @@ def _changes_to_try(start: Settings) -> list[list[Settings]]:
         return [[{"standardise": True, "unit_length": False, "power": 1.0}], weaker_ridges]
     return [
         [{"standardise": not start["standardise"]}],
+        [{"power": 1.0}],
         [{"unit_length": True}],
         weaker_ridges,
         [{"cosine": not start["cosine"]}],

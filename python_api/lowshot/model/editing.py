@@ -175,7 +175,7 @@ def check_takes_unlabelled(name: str, method_class: type[Method]) -> None:
 
 @standard_torch_state()
 def add_unlabelled(model: Model, dataset: Dataset) -> Model:
-    """Learns from rows whose classes are not known, or from a sample of them. Any labels that they have are not used."""
+    """Learns from rows whose classes are not known, or from a sample of them. Their labels are not used."""
     action = "learn from unlabelled data"
     _examples_for(model, action)
     check_takes_unlabelled(model.chosen.name, type(model.method_for(action)))

@@ -121,7 +121,7 @@ class Examples:
         return ClassRows.group(self.rows, self.classes[self.is_kept], class_count)
 
     def counted(self, class_count: int, seed: int) -> ClassRows:
-        """The kept rows that are not copies. They are shuffled by hash, so that their order of arrival plays no part."""
+        """The kept rows that are not copies. They are shuffled by hash, so their order of arrival plays no part."""
         rows = (~self.is_copy[self.is_kept]).nonzero()[:, 0]
         multiplier = int(np.random.default_rng(seed).integers(1 << 62)) | 1
         rows = rows[(self.identities[self.is_kept][rows] * multiplier).argsort(stable=True)]

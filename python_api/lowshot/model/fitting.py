@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowshot.data.classes import MIN_BASE_ROWS, ClassMemory, ClassRows, find_base_classes
 from lowshot.data.labels import encode_labels
+from lowshot.data.near_copies import find_near_copies
 from lowshot.errors import InputError
 from lowshot.io.dataset import Dataset
 from lowshot.methods.interface import Method, Run
@@ -20,7 +21,6 @@ from lowshot.model.examples import Examples, warn_of_rows
 from lowshot.model.head import Head
 from lowshot.model.held_out_rows import HeldOutRows, RowFold, hold_out_rows, training_classes
 from lowshot.model.inputs import ExpectedInput
-from lowshot.model.near_copies import find_near_copies
 from lowshot.model.novelty import fit_thresholds
 from lowshot.model.predicting import FitOptions, Model
 from lowshot.model.unlabelled import adapt_to_unlabelled
@@ -41,7 +41,9 @@ class _Learned(NamedTuple):
     fitted_counts: Tensor
 
 
-def fit_options(choice: Choice, seed: int, method: str, is_seeded: bool, recipe: str, episodes: int | None) -> FitOptions:
+def fit_options(
+    choice: Choice, seed: int, method: str, is_seeded: bool, recipe: str, episodes: int | None
+) -> FitOptions:
     """Gathers what a saved model gives back to `LowShotClassifier`."""
     parameters = {"method": method, "random_state": seed if is_seeded else None, "recipe": recipe, "episodes": episodes}
     return FitOptions(choice, seed, parameters)
@@ -133,6 +135,7 @@ def _fit_examples(
         # A checkpoint belongs to the rows as they were given, so a method that trains gets them all, in their order.
         lesson = method.prepared(examples.by_class(len(labels)).shuffled(options.seed)) if method.trains else prepared
         method.fit(lesson if is_taught.all() else lesson.classes(is_taught), run)
+        chosen = replace(chosen, settings=method.settings)  # A run that is resumed keeps the settings that it had.
     else:
         chosen, reason, method, is_base, fitted_counts = learned
         prepared = method.prepared(data)
@@ -201,7 +204,14 @@ def refit(model: Model, keep_method: bool, verbose: bool) -> Model:
     fixed = {name: getattr(method, name) for name in auto.PREPARATION if len(examples.sums)}
     run = Run(model.options.seed, verbose)
     refitted, _ = _fit_examples(
-        model.labels, examples, model.expects, model.options, run, method.device, learned if keep_method else None, fixed
+        model.labels,
+        examples,
+        model.expects,
+        model.options,
+        run,
+        method.device,
+        learned if keep_method else None,
+        fixed,
     )
     return with_unlabelled(refitted, model.unlabelled) if len(model.unlabelled) else refitted
 

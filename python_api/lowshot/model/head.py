@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowshot.methods.interface import Method
+from lowshot.methods.interface import Method, inherits_steps
 from lowshot.methods.pooled_space import PooledSpace
 from lowshot.methods.spaces import PlainSpace, WhitenedSpace
 
@@ -37,7 +37,7 @@ class Head(Method):
     def of(cls, method: Method, scale: float = 1.0) -> "Head | None":
         """Folds a method's space into its classes, and multiplies the scores by `scale`. None if it is not linear."""
         space = method.space
-        has_known_steps = method._inherits(Method, "prepare", "points", "forward")
+        has_known_steps = inherits_steps(type(method), Method, "prepare", "points", "forward")
         form = method.linear_form() if has_known_steps else None
         if form is None or type(space) not in (PlainSpace, WhitenedSpace, PooledSpace):
             return None

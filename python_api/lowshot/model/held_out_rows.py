@@ -12,6 +12,7 @@ from lowshot.methods.interface import Method, Run
 from lowshot.model.head import Head
 
 FOLDS = 5
+_FEW_FOLDS = 2
 _MAX_HELD_OUT = 2000
 _MAX_SCORES = 1 << 21
 _MAX_ROWS_FOR_SLOW_FOLDS = 200
@@ -104,7 +105,9 @@ def hold_out_rows(
     folds = _row_folds(data)[: FOLDS if is_quick else 1]
     if not folds:
         return None
-    if fitted_to is not None and type(method) is Discriminant:
+    has_large_classes = len(folds) <= _FEW_FOLDS < data.counts.max()
+    # Leaving out one row at a time ignores sharpening. That matters for large classes, which need few folds.
+    if fitted_to is not None and type(method) is Discriminant and not has_large_classes:
         queries = data.where(rows_to_hold_out(data))
         scores = method.leave_one_out(fitted_to, method.prepared(queries))
         size_ratios = (memory.counts / (memory.counts - 1))[queries.labels]

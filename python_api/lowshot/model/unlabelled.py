@@ -29,9 +29,10 @@ _MIN_ROWS = 2 * _NEIGHBOURS
 _PROBES_PER_CLASS = 5
 _MAX_PROBES = 500
 _NEAR_COPY_COSINE = 0.9
-# The unlabelled rows are ignored below the first closeness, and used in full above the second.
-_CLOSENESS_RANGE = (-0.7, -0.3)
-# So it is for each class alone. Its few rows say little, so only a far lower closeness rules it out.
+# The unlabelled rows are ignored below the first value of a range, and used in full above the second.
+_CLOSENESS_RANGE = (-0.7, -0.35)
+_EXCESS_RANGE = (0.38, 0.55)
+# One class's few rows say little, so only a far lower closeness rules it out.
 _CLASS_CLOSENESS_RANGE = (-2.5, -1.5)
 _MIN_SHARE_TO_MENTION = 0.01
 
@@ -55,33 +56,55 @@ def _likeness_to_neighbours(cosines: Tensor) -> Tensor:
     return cosines.masked_fill(is_copy, -1).topk(_NEIGHBOURS).values.clamp(min=0).mean(1)
 
 
-def _presence(labelled: ClassRows, counts: Tensor, unlabelled: Tensor, unit: Tensor) -> Tensor:
+def _closeness(to_unlabelled: Tensor, unlabelled: Tensor) -> Tensor:
+    """[probes]: how much nearer each one's unlabelled neighbours are than those rows' own are, in deviations.
+
+    It is about 0 for a row whose class occurs among them, and lower beside clusters of strangers.
+    """
+    cosines = (unlabelled[:_MAX_PROBES] @ unlabelled.T).fill_diagonal_(0)
+    return (_likeness_to_neighbours(to_unlabelled) - _likeness_to_neighbours(cosines).mean()) / cosines.std()
+
+
+def _excess(to_unlabelled: Tensor, to_other_classes: Tensor) -> Tensor:
+    """[probes]: how much nearer each one's best unlabelled row is than the best of as many rows of other classes.
+
+    It is in deviations, and about 0 where the unlabelled rows are scattered over many unknown classes. Both arguments
+    are cosines to rows in random order, and the second has -1 for a probe's own class.
+    """
+    block = min(to_unlabelled.shape[1], to_other_classes.shape[1])
+    best = [cosines.unfold(1, block, block).amax(2).mean(1) for cosines in (to_unlabelled, to_other_classes)]
+    return (best[0] - best[1]) / to_unlabelled.std()
+
+
+def _presence(method: Method, labelled: ClassRows, counts: Tensor, points: Tensor) -> Tensor:
     """[classes], from 0 to 1: how sure it is that each class occurs among the unlabelled rows.
 
-    Guesses cannot tell, since every row goes to some class. But if the classes occur, a labelled row has neighbours
-    among the unlabelled ones that are as near as those rows' own. The closeness is the difference between the two, in
-    deviations of all cosines.
+    Guesses cannot tell, since every row goes to some class. So labelled rows are used as probes.
 
     Args:
+        method: the model's.
         labelled: prepared rows.
         counts: [classes], how many each class has had, kept or not.
-        unlabelled: prepared rows [rows, D], in random order.
-        unit: what to divide the columns by.
+        points: the unlabelled rows in the method's space, in random order.
     """
     # Small classes have the most to gain or lose, so they are asked first, and count for most.
-    smallest_first = counts.argsort(stable=True)[:_MAX_PROBES]
-    probes = labelled.reordered(smallest_first).first(min(_PROBES_PER_CLASS, _MAX_PROBES // len(smallest_first)))
-    probe_rows = probes.rows().to(unlabelled)
-    centre = (probe_rows.sum(0) + unlabelled.sum(0)) / (len(probe_rows) + len(unlabelled))
-    probe_rows, unlabelled = (F.normalize((rows - centre) / unit, dim=1) for rows in (probe_rows, unlabelled))
+    asked = counts.argsort(stable=True)[:_MAX_PROBES]
+    probes = labelled.reordered(asked).first(min(_PROBES_PER_CLASS, _MAX_PROBES // len(asked)))
+    probe_points = method.points(probes.rows())
+    centre = (probe_points.sum(0) + points.sum(0)) / (len(probe_points) + len(points))
+    probe_points, points = (F.normalize(rows - centre, dim=1) for rows in (probe_points, points))
+    to_unlabelled = probe_points @ points.T
+    is_own_class = (probes.labels[:, None] == probes.labels).to(points.device)
+    to_other_classes = (probe_points @ probe_points.T).masked_fill(is_own_class, -1)
+    to_other_classes = to_other_classes[:, np.random.default_rng(0).permutation(len(probe_points))]
 
-    among_unlabelled = (unlabelled[:_MAX_PROBES] @ unlabelled.T).fill_diagonal_(0)
-    usual = _likeness_to_neighbours(among_unlabelled).mean()
-    closeness = ((_likeness_to_neighbours(probe_rows @ unlabelled.T) - usual) / among_unlabelled.std()).cpu()
+    weights = F.normalize(1 / (counts[asked] * probes.counts)[probes.labels], p=1, dim=0)
+    closeness = _closeness(to_unlabelled, points).cpu()
+    # Few probes cannot show that there is no excess, so it gets the benefit of its standard error.
+    excess = _excess(to_unlabelled, to_other_classes).cpu() @ weights + weights.norm()
+    presence = (_ramp(closeness @ weights, _CLOSENESS_RANGE) * _ramp(excess, _EXCESS_RANGE)).repeat(len(counts))
     by_class = torch.zeros(len(probes)).index_add_(0, probes.labels, closeness) / probes.counts
-    weights = 1 / counts[smallest_first]
-    presence = _ramp(by_class @ weights / weights.sum(), _CLOSENESS_RANGE).repeat(len(counts))
-    presence[smallest_first] *= _ramp(by_class, _CLASS_CLOSENESS_RANGE)
+    presence[asked] *= _ramp(by_class, _CLASS_CLOSENESS_RANGE)
     return presence
 
 
@@ -112,11 +135,11 @@ def adapt_to_unlabelled(
     if len(unlabelled) < _MIN_ROWS:
         return method, f"{subject} changed nothing, since at least {_MIN_ROWS} are needed."
     prepared = method.prepare(unlabelled.to(method.device))
-    presence = _presence(labelled, memory.counts, prepared, method.space.unit)
+    points = method.points(prepared)
+    presence = _presence(method, labelled, memory.counts, points)
     if not presence.any():
         return method, f"{subject} changed nothing, since the classes do not seem to occur among them."
 
-    points = method.points(prepared)
     scores = method.scores(points)
     first_guesses = scores.argmax(1)
     for _ in range(_ROUNDS):

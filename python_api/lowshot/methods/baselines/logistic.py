@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from lowshot.data.classes import ClassMemory
-from lowshot.methods.interface import Method
+from lowshot.methods.interface import Method, inherits_steps
 from lowshot.methods.linear_head import MAX_LINEAR_CLASSES, LinearHead
 from lowshot.runtime.settings import Positive
 
@@ -31,4 +31,6 @@ class Logistic(Method):
         return self.linear(points)
 
     def linear_form(self) -> tuple[Tensor, Tensor] | None:
-        return (self.linear.weight.double(), self.linear.bias.double()) if self._inherits(Logistic, "scores") else None
+        if not inherits_steps(type(self), Logistic, "scores"):
+            return None
+        return self.linear.weight.double(), self.linear.bias.double()

@@ -23,6 +23,13 @@ _MAX_NEIGHBOURS = 32
 # A class of n rows is one burst if its usual distance is under `0.16 min(1, 4 / n)` of that between classes.
 _BURST = 0.16
 _USUAL_BURST_ROWS = 4
+# Narrower features come from tables and small networks, where classes can truly be that tight. So 4 / n is cubed.
+_MIN_PRETRAINED_WIDTH = 256
+# Where so many of the classes are bursts, or of the rows are copies, looser ones are likely to be there too.
+_COMMON_BURSTS = 0.4
+_BURST_WHERE_COMMON = 0.33
+_COMMON_COPIES = 0.2
+_CLOSE_IF_APART_WHERE_COMMON = 0.4
 # Rows that vary in fewer directions than this come close by chance, so all those ratios are made stricter.
 _ENOUGH_DIRECTIONS = 16
 # Rows that differ in fewer columns than this can be equal by chance, as in a table of counts or flags.
@@ -86,12 +93,29 @@ def _look_across_classes(data: ClassRows) -> tuple[float, float, float]:
     return between, 0.455 / max(squared_cosine, 1e-9), columns
 
 
-def _copy_radii(distances: Tensor, usual: Tensor, strictness: float) -> Tensor:
+def _distinct_distances(data: ClassRows, between: float, strictness: float) -> Tensor:
+    """[classes]: the distance to expect between rows that are not copies, even in a class that has no such pair."""
+    usual = _usual_distances(data)
+    exponent = 1 if data.dimensions >= _MIN_PRETRAINED_WIDTH else 3
+    size_factor = (_USUAL_BURST_ROWS / data.counts).clamp(max=1) ** exponent
+    is_burst = usual < between * _BURST**strictness * size_factor
+    if is_burst.sum() >= _COMMON_BURSTS * usual.isfinite().sum():
+        is_burst = usual < between * _BURST_WHERE_COMMON**strictness
+    else:
+        # A class is no burst if the others are about as tight.
+        is_burst &= usual < _CLOSE_IF_APART * usual.nanmedian()
+    pooled = usual.masked_fill(is_burst, torch.nan).nanmedian()
+    # A burst's rows are all copies, as far as a burst can reach.
+    reach = between * _BURST_WHERE_COMMON**strictness
+    return usual.masked_fill(is_burst, reach / max(_CLOSE**strictness, 1e-6)).fmax(pooled)
+
+
+def _copy_radii(distances: Tensor, usual: Tensor, max_share: float, strictness: float) -> Tensor:
     """[rows]: how far each one's copies reach, from its distances [rows, n] and its class's usual one [rows]."""
     nearest = distances.topk(min(_MAX_NEIGHBOURS, distances.shape[1] - 1), largest=False).values
     gaps = (_GAP ** (1 / torch.arange(1, nearest.shape[1]))).clamp(min=_MIN_GAP) ** strictness
     inner = nearest[:, :-1]
-    is_apart = (nearest[:, 1:] > gaps * inner) & (inner < _CLOSE_IF_APART**strictness * usual[:, None])
+    is_apart = (nearest[:, 1:] > gaps * inner) & (inner < max_share**strictness * usual[:, None])
     return torch.cat([inner * is_apart, _CLOSE**strictness * usual[:, None]], 1).amax(1)
 
 
@@ -106,6 +130,27 @@ def _followers(is_linked: np.ndarray, distances: np.ndarray, keys: np.ndarray) -
     return is_follower
 
 
+def _search(data: ClassRows, keys: Tensor, usual: Tensor, max_share: float, strictness: float) -> Tensor:
+    """As `find_near_copies`, given each class's usual distance, and the share of it beyond which no row is a copy."""
+    is_copy = torch.zeros(len(keys), dtype=torch.bool)
+    for places, distances in _blocks(data, int(np.clip(_MAX_PAIRS // len(data.order), *_BLOCK_ROWS))):
+        block_usual = usual[data.labels[places]]
+        block_keys = keys[data.order[places]]
+        is_suspect = distances.amin(2) <= max_share * block_usual
+        radii = torch.full(places.shape, -1.0)
+        radii[is_suspect] = _copy_radii(distances[is_suspect], block_usual[is_suspect], max_share, strictness)
+        for run in is_suspect.any(1).nonzero()[:, 0].tolist():
+            suspects = is_suspect[run].numpy().nonzero()[0]
+            among = distances[run].numpy()[np.ix_(suspects, suspects)]
+            run_keys = block_keys[run].numpy()[suspects]
+            is_linked = (among <= radii[run].numpy()[suspects]) | (run_keys[:, None] == run_keys)
+            np.fill_diagonal(is_linked, False)
+            if is_linked.any():
+                is_follower = _followers(is_linked | is_linked.T, among, run_keys)
+                is_copy[data.order[places[run, suspects[is_follower]]]] = True
+    return is_copy
+
+
 def find_near_copies(data: ClassRows, keys: Tensor) -> Tensor:
     """Finds the rows to leave out so that each group of near copies counts once.
 
@@ -116,32 +161,12 @@ def find_near_copies(data: ClassRows, keys: Tensor) -> Tensor:
     Returns:
         bool [rows of `data.features`].
     """
-    is_copy = torch.zeros(len(keys), dtype=torch.bool)
-    if data.counts.max() < 2:
-        return is_copy
     between, directions, columns = _look_across_classes(data)
     if columns < _MIN_DIFFERING_COLUMNS:
-        return is_copy
+        return torch.zeros(len(keys), dtype=torch.bool)
     strictness = max(1.0, _ENOUGH_DIRECTIONS / directions)
-    usual = _usual_distances(data)
-    is_burst = usual < between * _BURST**strictness * (_USUAL_BURST_ROWS / data.counts).clamp(max=1)
-    pooled = usual.masked_fill(is_burst, torch.nan).nanmedian()
-    # A burst shows nothing of how its class varies, and its rows are copies up to twice its own usual distance.
-    usual = torch.where(is_burst, 2 * usual / max(_CLOSE**strictness, 1e-6), usual).fmax(pooled)
-
-    for places, distances in _blocks(data, int(np.clip(_MAX_PAIRS // len(data.order), *_BLOCK_ROWS))):
-        block_usual = usual[data.labels[places]]
-        block_keys = keys[data.order[places]]
-        is_suspect = distances.amin(2) <= _CLOSE_IF_APART * block_usual
-        radii = torch.full(places.shape, -1.0)
-        radii[is_suspect] = _copy_radii(distances[is_suspect], block_usual[is_suspect], strictness)
-        for run in is_suspect.any(1).nonzero()[:, 0].tolist():
-            suspects = is_suspect[run].numpy().nonzero()[0]
-            among = distances[run].numpy()[np.ix_(suspects, suspects)]
-            run_keys = block_keys[run].numpy()[suspects]
-            is_linked = (among <= radii[run].numpy()[suspects]) | (run_keys[:, None] == run_keys)
-            np.fill_diagonal(is_linked, False)
-            if is_linked.any():
-                is_follower = _followers(is_linked | is_linked.T, among, run_keys)
-                is_copy[data.order[places[run, suspects[is_follower]]]] = True
+    usual = _distinct_distances(data, between, strictness)
+    is_copy = _search(data, keys, usual, _CLOSE_IF_APART, strictness)
+    if is_copy.sum() >= _COMMON_COPIES * len(data.order):
+        return _search(data, keys, usual, _CLOSE_IF_APART_WHERE_COMMON, strictness)
     return is_copy
