@@ -82,6 +82,19 @@ def classes():
     return make_classes
 
 
+@pytest.fixture(scope="session")
+def embeddings():
+    def make(counts, seed=0, separation=0.8, dimensions=256):
+        """Wide rows about a common offset, as a pretrained backbone gives, in the order of their classes."""
+        world, rng = np.random.default_rng(dimensions), np.random.default_rng(seed)
+        deviations = np.geomspace(2, 0.4, dimensions)
+        centres = 1 + separation * deviations.mean() * world.normal(size=(64, dimensions))
+        labels = np.repeat(np.arange(len(counts)), counts)
+        return (centres[labels] + deviations * rng.normal(size=(len(labels), dimensions))).astype(np.float32), labels
+
+    return make
+
+
 @pytest.fixture
 def data():
     """Eight base classes, two few-shot ones, and queries from all ten."""

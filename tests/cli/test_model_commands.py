@@ -144,3 +144,18 @@ def test_a_terminal_that_cannot_show_a_class_name_gets_an_escape(data):
     command = [sys.executable, "-m", "lowshot", "info", "model"]
     shown = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True)
     assert rb"zo\xeb" in shown.stdout
+
+
+def test_fit_and_add_tell_of_near_copies_and_unlabelled_rows(embeddings, capsys):
+    x, y = embeddings([3] * 4)
+    np.savez("bursts.npz", features=np.concatenate([x, x[:2] * 1.01]), labels=[*y, 0, 0])
+    np.savez("more.npz", features=x[5:6] * 1.01, labels=[1])
+    np.save("unsorted.npy", embeddings([10] * 4, seed=1)[0])
+    assert lowshot("fit bursts.npz --unlabelled unsorted.npy -o model") == 0
+    shown = capsys.readouterr().out
+    assert "Found 2 near copies" in shown
+    assert "40 unlabelled examples adjusted 4 of the 4 classes" in shown
+    assert lowshot("add model more.npz -o model") == 0
+    shown = capsys.readouterr().out
+    assert "Found 3 near copies" in shown
+    assert "40 unlabelled examples adjusted" in shown

@@ -124,3 +124,13 @@ def test_a_mistake_gets_one_line(line, message, capsys):
     (shown,) = capsys.readouterr().err.splitlines()
     assert message in shown
     assert not Path("out").exists()
+
+
+def test_an_unlabelled_photo_is_removed_with_the_cache_off(pictures, monkeypatch, capsys):
+    monkeypatch.setenv("LOWSHOT_CACHE", "off")
+    Path("unsorted").mkdir()
+    for number, pixels in enumerate(pictures([4] * 3, seed=1)[0]):
+        Image.fromarray(pixels).save(f"unsorted/{number}.png")
+    assert lowshot("fit photos --backbone net --unlabelled unsorted -o model") == 0
+    assert lowshot("remove model --examples unsorted/3.png -o model") == 0
+    assert "42 examples and 11 unlabelled ones" in capsys.readouterr().out

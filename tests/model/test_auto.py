@@ -79,3 +79,29 @@ def test_misfiled_rows_come_first(classes):
     x, y = classes([20] * 6, separation=2)
     y[[3, 50]] = (y[[3, 50]] + 1) % 6
     assert sorted(LowShotClassifier().fit(x, y).estimate_.likeliest_misfiled(2)) == [3, 50]
+
+
+def test_more_rows_in_two_classes_cost_the_others_nothing(embeddings):
+    (x, y), (queries, truth) = embeddings([12] * 30, separation=0.3), embeddings([60] * 30, seed=1, separation=0.3)
+    is_first = np.arange(360) % 12 < 4
+    scores = [
+        LowShotClassifier().fit(x[rows], y[rows]).score(queries, truth) for rows in (is_first, is_first | (y < 2))
+    ]
+    assert 0.3 < scores[0] < 0.95
+    assert scores[1] > scores[0] - 0.005
+
+
+def test_a_class_of_one_row_keeps_its_share_beside_a_large_one(embeddings):
+    queries, truth = embeddings([100] * 2, seed=99, separation=0.6)
+    scores = [LowShotClassifier().fit(*embeddings([1, 30], seed, 0.6)).score(queries, truth) for seed in range(5)]
+    assert np.mean(scores) > 0.9
+
+
+@pytest.mark.parametrize("counts", [[1, 1], [3] * 5, [40, 12, 2, 1]])
+@pytest.mark.parametrize("kind", ["embedding", "table"])
+def test_the_method_that_auto_names_gives_the_same_model(kind, counts, embeddings, classes):
+    x, y = embeddings(counts) if kind == "embedding" else classes(counts)
+    model = LowShotClassifier().fit(x, y)
+    named = LowShotClassifier(model.specification_).fit(x, y)
+    np.testing.assert_array_equal(named.predict_proba(x + 0.5), model.predict_proba(x + 0.5))
+    np.testing.assert_array_equal(named.novelty(x + 0.5), model.novelty(x + 0.5))

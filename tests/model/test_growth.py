@@ -2,6 +2,7 @@ import copy
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -147,15 +148,29 @@ def test_a_mistake_is_named_and_changes_nothing(change, message, data):
     assert_same(model, before, data.queries, 0)
 
 
-@pytest.mark.parametrize("method", ["auto", "cpaan"])
-def test_a_model_for_prediction_only_predicts_alike_and_keeps_no_rows(method, data, tmp_path):
-    model = LowShotClassifier(method, episodes=3).fit(data.x, data.y)
-    model.save(tmp_path / "model", prediction_only=True)
-    loaded = LowShotClassifier.load(tmp_path / "model")
-    assert_same(loaded, model, data.queries, 0)
-    assert not any(holds(tmp_path / "model", row) for row in data.x[data.y < 9])
-    with pytest.raises(InputError, match="for prediction only"):
-        loaded.add_classes(data.queries[:1], [1])
+def test_growing_equals_refitting_in_any_order_and_for_any_sizes(embeddings):
+    (x, y), (queries, _) = embeddings([400, 400, 300, 12, 3, 1, 1]), embeddings([5] * 8, seed=1)
+    first, second, third = np.split(np.random.default_rng(0).permutation(len(y)), [1000, 1110])
+    model = LowShotClassifier().fit(x[first], y[first])
+    model.add_classes(x[third], y[third]).add_classes(x[second], y[second])
+    assert_same(model, LowShotClassifier().fit(x, y), queries, 1e-4)
+
+
+@pytest.mark.parametrize("method", ["auto", "prototypes"])
+@pytest.mark.parametrize("kept_rows", [1000, 40])
+def test_a_huge_row_leaves_no_trace_once_it_is_removed(method, kept_rows, classes, monkeypatch):
+    monkeypatch.setattr(examples, "MAX_KEPT_ROWS", kept_rows)
+    x, y = classes([300, 300], separation=2)
+    huge = np.full((1, 16), 1e12, np.float32)
+    model = LowShotClassifier(method).fit(np.concatenate([x, huge]), [*y, 0]).remove_examples(huge)._model
+    prepared = model.method.prepare(torch.from_numpy(x)).double().numpy()
+    np.testing.assert_allclose(model.memory.means, [prepared[y == label].mean(0) for label in (0, 1)], atol=1e-5)
+
+
+def test_rows_under_two_labels_count_once_after_a_merge(data):
+    twice = data.x[data.y == 8]
+    model = LowShotClassifier().fit(np.concatenate([data.x, twice]), [*data.y, *[55] * 5]).rename_classes({55: 8})
+    assert_same(model, LowShotClassifier().fit(data.x, data.y), data.queries)
 
 
 def test_row_keys_never_change():

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
 
 from lowshot import LowShotClassifier
@@ -36,3 +37,17 @@ def test_strangers_are_more_novel(counts, classes):
     assert is_known[truth < 12].mean() > 0.8
     assert is_known[truth >= 12].mean() < 0.3
     assert model.is_known(queries, accept=1).all()
+
+
+@pytest.mark.parametrize("counts", [[2] * 10, [10] * 2, [12, 12] + [1] * 8])
+def test_most_known_rows_are_accepted_with_no_large_class(counts, embeddings):
+    queries, _ = embeddings([40] * len(counts), seed=99, separation=0.45)
+    models = [LowShotClassifier().fit(*embeddings(counts, seed, separation=0.45)) for seed in range(8)]
+    assert np.mean([model.is_known(queries) for model in models]) > 0.85
+
+
+def test_one_row_of_each_digit_accepts_about_as_many_as_asked():
+    x, y = load_digits(return_X_y=True)
+    rng = np.random.default_rng(0)
+    draws = [[rng.choice(np.flatnonzero(y == digit)) for digit in range(10)] for _ in range(20)]
+    assert 0.85 < np.mean([LowShotClassifier().fit(x[rows], y[rows]).is_known(x) for rows in draws]) < 0.95

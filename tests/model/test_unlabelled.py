@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from lowshot import InputError, LowShotClassifier
+from lowshot.io.dataset import Dataset
 from lowshot.model import unlabelled
 
 BASE, ADDED, STRANGERS = range(12), range(12, 22), range(22, 30)
@@ -70,3 +71,45 @@ def test_suggestions_go_to_the_classes_that_need_labels(world, one_shot):
     assert chosen.max() < len(rows)
     assert len(set(labels[chosen].tolist()) & set(ADDED)) >= 7
     assert sorted(one_shot.suggest(rows[:3], 10)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("shots", [1, 2])
+def test_two_classes_gain_and_never_collapse(shots, embeddings):
+    queries, truth = embeddings([200] * 2, seed=99, separation=0.4)
+    gains = []
+    for seed in range(10):
+        model = LowShotClassifier().fit(*embeddings([shots] * 2, seed, separation=0.4))
+        before = model.score(queries, truth)
+        model.add_unlabelled(embeddings([20, 10 + 3 * seed], 50 + seed, separation=0.4)[0])
+        gains.append(model.score(queries, truth) - before)
+    assert np.mean(gains) > 0.02
+    assert min(gains) > -0.02
+
+
+def test_the_model_says_what_unlabelled_rows_changed(embeddings, tmp_path):
+    model = LowShotClassifier().fit(*embeddings([2] * 3))
+    assert model.unlabelled_effect_ == ""
+    strangers = embeddings([0] * 3 + [20] * 3, seed=1)[0]
+    assert "do not seem to occur" in copy.deepcopy(model).add_unlabelled(strangers).unlabelled_effect_
+    assert "at least 6 are needed" in copy.deepcopy(model).add_unlabelled(strangers[:1]).unlabelled_effect_
+    model.add_unlabelled(embeddings([20] * 3, seed=1)[0]).save(tmp_path / "model")
+    assert "60 unlabelled examples adjusted 3 of the 3" in LowShotClassifier.load(tmp_path / "model").unlabelled_effect_
+    assert model.remove_unlabelled().unlabelled_effect_ == ""
+
+
+@pytest.mark.parametrize("knows_images", [True, False])
+def test_an_image_is_removed_even_if_its_features_have_changed_a_little(knows_images, embeddings):
+    def images(rows, numbers, labels=None):
+        digests = np.repeat(np.uint8(numbers)[:, None] + 1, 32, 1)
+        return Dataset(rows, labels, list(numbers), digests=digests)
+
+    (x, y), (unlabelled, _) = embeddings([3] * 2), embeddings([10] * 2, seed=1)
+    model = LowShotClassifier().fit(images(x, range(6), y) if knows_images else x, None if knows_images else y)
+    model.add_unlabelled(images(unlabelled, range(6, 26)) if knows_images else unlabelled)
+    embedded_again = images(np.stack([x[0], unlabelled[0]]) * 1.001, [0, 6])
+    model.remove_examples(embedded_again)
+    assert (model.class_counts_.tolist(), len(model._model.unlabelled)) == ([2, 3], 19)
+    with pytest.raises(InputError, match="none of these"):
+        model.remove_examples(embedded_again)
+    model.add_unlabelled(images(unlabelled[1:3] * 1.001, [7, 8]))
+    assert len(model._model.unlabelled) == 19

@@ -23,7 +23,8 @@ _MAX_NEIGHBOURS = 32
 # A class of n rows is one burst if its usual distance is under `0.16 min(1, 4 / n)` of that between classes.
 _BURST = 0.16
 _USUAL_BURST_ROWS = 4
-# Narrower features come from tables and small networks, where classes can truly be that tight. So 4 / n is cubed.
+# Narrower features come from tables and small networks, whose classes can truly be that tight. There 4 / n is raised
+# to the fourth power.
 _MIN_PRETRAINED_WIDTH = 256
 # Where so many of the classes are bursts, or of the rows are copies, looser ones are likely to be there too.
 _COMMON_BURSTS = 0.4
@@ -96,7 +97,7 @@ def _look_across_classes(data: ClassRows) -> tuple[float, float, float]:
 def _distinct_distances(data: ClassRows, between: float, strictness: float) -> Tensor:
     """[classes]: the distance to expect between rows that are not copies, even in a class that has no such pair."""
     usual = _usual_distances(data)
-    exponent = 1 if data.dimensions >= _MIN_PRETRAINED_WIDTH else 3
+    exponent = 1 if data.dimensions >= _MIN_PRETRAINED_WIDTH else 4
     size_factor = (_USUAL_BURST_ROWS / data.counts).clamp(max=1) ** exponent
     is_burst = usual < between * _BURST**strictness * size_factor
     if is_burst.sum() >= _COMMON_BURSTS * usual.isfinite().sum():

@@ -41,17 +41,17 @@ class Head(Method):
         form = method.linear_form() if has_known_steps else None
         if form is None or type(space) not in (PlainSpace, WhitenedSpace, PooledSpace):
             return None
-        weight = scale * space.pulled_back(form[0])
+        weight = space.pulled_back(form[0])
         # Unit rows are compared as they are. Seen from the mean of a few classes, every stranger lies towards one.
         centre = torch.zeros_like(space.centre) if method.unit_length else space.centre
-        bias = scale * form[1] + weight @ ((centre.double() - space.centre) / space.unit)
+        bias = form[1] + weight @ ((centre.double() - space.centre) / space.unit)
         dtype = torch.float32 if bias.abs().max() < _MAX_FLOAT32_BIAS else torch.float64
 
         head = cls(method.dimensions, float(method.power), bool(method.unit_length), bool(method.cosine))
         head.space.centre = centre
         head.space.unit = space.unit
-        head.weight = weight.to(dtype).contiguous()
-        head.bias = bias.to(dtype)
+        head.weight = (scale * weight).to(dtype).contiguous()
+        head.bias = (scale * bias).to(dtype)
         return head.to(method.device)
 
     def scores(self, points: Tensor) -> Tensor:

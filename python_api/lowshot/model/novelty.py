@@ -196,9 +196,10 @@ def fit_thresholds(predictor: Method, memory: ClassMemory, data: ClassRows) -> T
     found = _held_out_similarities(predictor, memory, data, groups)
     by_level = _measured(found, groups.sizes)
     if groups.sizes[0] == 1:
-        # Classes differ in how much they vary, so one or two of them say little about those that have a single row.
+        # Classes differ in how much they vary, so one or two tight ones must not set the bar for single rows.
         evidence = int((data.counts > 1).sum()) ** 2
-        by_level[:, 0] = (evidence * by_level[:, 0] + _EVIDENCE_OF_GUESS * guess) / (evidence + _EVIDENCE_OF_GUESS)
+        blend = (evidence * by_level[:, 0] + _EVIDENCE_OF_GUESS * guess) / (evidence + _EVIDENCE_OF_GUESS)
+        by_level[:, 0] = np.minimum(by_level[:, 0], blend)
     by_level = np.minimum.accumulate(by_level)
     # A held-out row plays a stranger when its own class is left out.
     strangers = [float((found.others.numpy() >= thresholds).any(1).mean()) for thresholds in by_level]
