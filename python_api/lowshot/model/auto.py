@@ -27,7 +27,7 @@ _MIN_EMBEDDING_WIDTH = 32
 _MAX_VARIANCE_FROM_LENGTH = 0.2
 # Values that cannot be negative are usually skewed, and a power below 1 evens them out.
 _POWER_AFTER_A_RELU = 0.8
-_POWER_FOR_MEASUREMENTS = 0.5
+_POWER_FOR_MEASUREMENTS = 0.7
 _ENOUGH_DIRECTIONS = 3
 _FEW_CLASSES = 5
 _MAX_IMBALANCE_AMONG_FEW = 2

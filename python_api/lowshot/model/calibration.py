@@ -15,8 +15,8 @@ _SCALE_TIMES_DEVIATION = 1.22
 # Bounds on the lead of a class's own row over the others, in logits. The first is for two classes.
 _MIN_LOGIT_LEAD = 7.0
 _MAX_LOGIT_LEAD = 22.0
-_PRIOR_LOG_DEVIATION = 1.0
-_DOUBTFUL_ROWS = 0.4
+_PRIOR_LOG_DEVIATION = 0.5
+_DOUBTFUL_ROWS = 0.15
 _MIN_OTHER_CLASSES = 3
 _NORMAL_DEVIATIONS_PER_MEDIAN = 1.4826
 

@@ -28,9 +28,9 @@ _EVIDENCE_OF_GUESS = 2
 _SOLVER_ROUNDS = 5
 _MAX_COMPARED_CLASSES = 1000
 # With one row to a class, nothing can be measured. In embeddings of photos and sentences, 90% of known rows lie within
-# `(0.85 + 0.35 / classes) nearest^0.3 mean^0.7` of some class, where those are squared distances between the classes.
+# `(0.85 + 0.38 / classes) nearest^0.3 mean^0.7` of some class, where those are squared distances between the classes.
 _ONE_SHOT_REACH = 0.85
-_ONE_SHOT_REACH_AMONG_FEW = 0.35
+_ONE_SHOT_REACH_AMONG_FEW = 0.38
 _WEIGHT_OF_NEAREST = 0.3
 _MAX_MEAN_OVER_NEAREST = 2.5
 # The other shares lie within these multiples of that distance.
