@@ -36,10 +36,12 @@ _ENOUGH_DIRECTIONS = 16
 # Rows that differ in fewer columns than this can be equal by chance, as in a table of counts or flags.
 _MIN_DIFFERING_COLUMNS = 8
 
+_ROUNDING = 1e-4  # Equal rows come out closer than this share of the usual distance.
+
 _SAMPLE_ROWS_PER_CLASS = 32
 _SAMPLE_ROWS = 256
-_MAX_PAIRS = 1 << 26
-_BLOCK_ROWS = (256, 4096)
+_MAX_PAIRS = 1 << 24
+_BLOCK_ROWS = (32, 4096)
 _VALUES_AT_ONCE = 1 << 21
 
 
@@ -137,7 +139,7 @@ def _search(data: ClassRows, keys: Tensor, usual: Tensor, max_share: float, stri
     for places, distances in _blocks(data, int(np.clip(_MAX_PAIRS // len(data.order), *_BLOCK_ROWS))):
         block_usual = usual[data.labels[places]]
         block_keys = keys[data.order[places]]
-        is_suspect = distances.amin(2) <= max_share * block_usual
+        is_suspect = distances.amin(2) <= max(max_share**strictness, _ROUNDING) * block_usual
         radii = torch.full(places.shape, -1.0)
         radii[is_suspect] = _copy_radii(distances[is_suspect], block_usual[is_suspect], max_share, strictness)
         for run in is_suspect.any(1).nonzero()[:, 0].tolist():

@@ -35,9 +35,11 @@ _MAX_IMBALANCE_AMONG_FEW = 2
 _MAX_SEARCH_CLASSES = 600
 _MAX_SEARCH_VALUES = 1 << 22
 _MIN_SEARCH_ROWS = 2000
-# A change is kept if it gains so many standard errors, and so much accuracy.
+_MAX_SEARCH_ROWS = 20_000
+# A change is kept if it gains so many standard errors; and so much accuracy, or mends such a share of the mistakes.
 _CLEAR_GAIN = 2.0
 _MIN_GAIN = 0.01
+_MIN_SHARE_OF_MISTAKES = 0.1
 
 
 def _has_mixed_units(deviations: Tensor) -> bool:
@@ -105,7 +107,8 @@ def _changes_to_try(start: Settings) -> list[list[Settings]]:
 
 def _is_clearly_better(hits: Tensor, best_hits: Tensor) -> bool:
     gains = hits - best_hits
-    return bool(gains.mean() > max(_MIN_GAIN, _CLEAR_GAIN * gains.std().item() / len(gains) ** 0.5))
+    worthwhile = min(_MIN_GAIN, _MIN_SHARE_OF_MISTAKES * (1 - best_hits.mean().item()))
+    return bool(gains.mean() > max(worthwhile, _CLEAR_GAIN * gains.std().item() / len(gains) ** 0.5))
 
 
 def decide(data: ClassRows, device: torch.device, fixed: Settings) -> tuple[Choice, str]:
@@ -121,7 +124,7 @@ def decide(data: ClassRows, device: torch.device, fixed: Settings) -> tuple[Choi
     """
     start = choose_method(METHOD).settings | _first_guess(data) | fixed
     sample = data.classes(torch.arange(len(data)) < _MAX_SEARCH_CLASSES)
-    max_rows = max(_MIN_SEARCH_ROWS, _MAX_SEARCH_VALUES // data.dimensions)
+    max_rows = min(max(_MIN_SEARCH_ROWS, _MAX_SEARCH_VALUES // data.dimensions), _MAX_SEARCH_ROWS)
     sample = sample.first(max(2, max_rows // len(sample)))
     is_held = rows_to_hold_out(sample)
     if not is_held.any():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lowshot.data.classes import ClassMemory
 
-# For `prior_scale`. They were chosen on held-out base classes.
+# For `prior_scale`. They were chosen on embeddings of photos and sentences.
 _SCALE_TIMES_DEVIATION = 1.22
 # Bounds on the lead of a class's own row over the others, in logits. The first is for two classes.
 _MIN_LOGIT_LEAD = 7.0

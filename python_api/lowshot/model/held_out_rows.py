@@ -13,12 +13,12 @@ from lowshot.model.head import Head
 
 FOLDS = 5
 _FEW_FOLDS = 2
+_LARGE_CLASS = 20
 _MAX_HELD_OUT = 2000
 _MAX_SCORES = 1 << 21
 _MAX_ROWS_FOR_SLOW_FOLDS = 200
 _MAX_TRAINING_ROWS = 50_000
 _MIN_TRAINING_ROWS_PER_CLASS = 50
-_CLASSES_TO_COMPARE_UNITS = 1000
 
 
 class RowFold(NamedTuple):
@@ -62,7 +62,7 @@ def _row_folds(data: ClassRows) -> list[RowFold]:
 
 def _score_deviation(predictor: Method, means: Tensor) -> float:
     """How much the scores of the class means vary. It compares the units of two fits to nearly the same rows."""
-    scores = predictor.scores(predictor.points(means[:_CLASSES_TO_COMPARE_UNITS]))
+    scores = predictor.scores(predictor.points(means[: 1 + _MAX_SCORES // len(means)]))
     return max(scores.double().std(1).mean().item(), 1e-30)
 
 
@@ -105,7 +105,7 @@ def hold_out_rows(
     folds = _row_folds(data)[: FOLDS if is_quick else 1]
     if not folds:
         return None
-    has_large_classes = len(folds) <= _FEW_FOLDS < data.counts.max()
+    has_large_classes = len(folds) <= _FEW_FOLDS and data.counts[folds[0].queries.labels].median() >= _LARGE_CLASS
     # Leaving out one row at a time ignores sharpening. That matters for large classes, which need few folds.
     if fitted_to is not None and type(method) is Discriminant and not has_large_classes:
         queries = data.where(rows_to_hold_out(data))
