@@ -113,3 +113,13 @@ def test_an_image_is_removed_even_if_its_features_have_changed_a_little(knows_im
         model.remove_examples(embedded_again)
     model.add_unlabelled(images(unlabelled[1:3] * 1.001, [7, 8]))
     assert len(model._model.unlabelled) == 19
+
+
+def test_a_thousand_classes_gain_where_single_rows_say_little():
+    rng = np.random.default_rng(0)
+    centres = rng.normal(0, 0.45, (1000, 192))
+    labels = [np.arange(1000).repeat(count) for count in (3, 20, 2)]
+    shots, rows, queries = (centres[part] + rng.normal(size=(len(part), 192)) for part in labels)
+    model = LowShotClassifier().fit(shots, labels[0])
+    before = model.score(queries, labels[2])
+    assert model.add_unlabelled(rows).score(queries, labels[2]) > before + 0.05

@@ -26,7 +26,7 @@ _SHARPNESS = 2.0  # Guesses are firmer than the model's probabilities, so that t
 
 _NEIGHBOURS = 3
 _MIN_ROWS = 2 * _NEIGHBOURS
-_PROBES_PER_CLASS = 5
+_ROWS_PER_CLASS_TO_ASK = 5
 _MAX_PROBES = 500
 _NEAR_COPY_COSINE = 0.9
 # The unlabelled rows are ignored below the first value of a range, and used in full above the second.
@@ -56,22 +56,25 @@ def _likeness_to_neighbours(cosines: Tensor) -> Tensor:
     return cosines.masked_fill(is_copy, -1).topk(_NEIGHBOURS).values.clamp(min=0).mean(1)
 
 
-def _closeness(to_unlabelled: Tensor, unlabelled: Tensor) -> Tensor:
+def _closeness(probes: Tensor, unlabelled: Tensor) -> Tensor:
     """[probes]: how much nearer each one's unlabelled neighbours are than those rows' own are, in deviations.
 
     It is about 0 for a row whose class occurs among them, and lower beside clusters of strangers.
     """
     cosines = (unlabelled[:_MAX_PROBES] @ unlabelled.T).fill_diagonal_(0)
-    return (_likeness_to_neighbours(to_unlabelled) - _likeness_to_neighbours(cosines).mean()) / cosines.std()
+    return (_likeness_to_neighbours(probes @ unlabelled.T) - _likeness_to_neighbours(cosines).mean()) / cosines.std()
 
 
-def _excess(to_unlabelled: Tensor, to_other_classes: Tensor) -> Tensor:
-    """[probes]: how much nearer each one's best unlabelled row is than the best of as many rows of other classes.
+def _excess(means: Tensor, unlabelled: Tensor, labelled: Tensor, labels: Tensor) -> Tensor:
+    """[means]: how much nearer each class's best unlabelled row is than the best of as many rows of other classes.
 
-    It is in deviations, and about 0 where the unlabelled rows are scattered over many unknown classes. Both arguments
-    are cosines to rows in random order, and the second has -1 for a probe's own class.
+    It is in deviations, and about 0 where the unlabelled rows are scattered over many unknown classes. Rows must come
+    in random order.
     """
-    block = min(to_unlabelled.shape[1], to_other_classes.shape[1])
+    to_unlabelled = means @ unlabelled.T
+    is_own_class = torch.arange(len(means))[:, None] == labels
+    to_other_classes = (means @ labelled.T).masked_fill_(is_own_class.to(means.device), -1)
+    block = min(len(unlabelled), len(labelled))
     best = [cosines.unfold(1, block, block).amax(2).mean(1) for cosines in (to_unlabelled, to_other_classes)]
     return (best[0] - best[1]) / to_unlabelled.std()
 
@@ -88,23 +91,27 @@ def _presence(method: Method, labelled: ClassRows, counts: Tensor, points: Tenso
         points: the unlabelled rows in the method's space, in random order.
     """
     # Small classes have the most to gain or lose, so they are asked first, and count for most.
-    asked = counts.argsort(stable=True)[:_MAX_PROBES]
-    probes = labelled.reordered(asked).first(min(_PROBES_PER_CLASS, _MAX_PROBES // len(asked)))
-    probe_points = method.points(probes.rows())
-    centre = (probe_points.sum(0) + points.sum(0)) / (len(probe_points) + len(points))
-    probe_points, points = (F.normalize(rows - centre, dim=1) for rows in (probe_points, points))
-    to_unlabelled = probe_points @ points.T
-    is_own_class = (probes.labels[:, None] == probes.labels).to(points.device)
-    to_other_classes = (probe_points @ probe_points.T).masked_fill(is_own_class, -1)
-    to_other_classes = to_other_classes[:, np.random.default_rng(0).permutation(len(probe_points))]
+    smallest_first = counts.argsort(stable=True)
+    asked = smallest_first[:_MAX_PROBES]
+    sample = labelled.reordered(smallest_first).first(_ROWS_PER_CLASS_TO_ASK)
+    sample = sample.where(torch.arange(len(sample.order)) < len(points) + _MAX_PROBES * _ROWS_PER_CLASS_TO_ASK)
+    sample_points = method.points(sample.rows())
+    centre = (sample_points.sum(0) + points.sum(0)) / (len(sample_points) + len(points))
+    means = method.points(sample.means[: len(asked)])
+    sample_points, means, points = (F.normalize(rows - centre, dim=1) for rows in (sample_points, means, points))
 
-    weights = F.normalize(1 / (counts[asked] * probes.counts)[probes.labels], p=1, dim=0)
-    closeness = _closeness(to_unlabelled, points).cpu()
-    # Few probes cannot show that there is no excess, so it gets the benefit of its standard error.
-    excess = _excess(to_unlabelled, to_other_classes).cpu() @ weights + weights.norm()
-    presence = (_ramp(closeness @ weights, _CLOSENESS_RANGE) * _ramp(excess, _EXCESS_RANGE)).repeat(len(counts))
-    by_class = torch.zeros(len(probes)).index_add_(0, probes.labels, closeness) / probes.counts
-    presence[asked] *= _ramp(by_class, _CLASS_CLOSENESS_RANGE)
+    is_probe = (sample.labels < len(asked)) & (sample.ranks < _MAX_PROBES // len(asked))
+    probe_counts = sample.labels[is_probe].bincount()
+    closeness = sample.labels[is_probe].bincount(_closeness(sample_points[is_probe], points).cpu()) / probe_counts
+    shuffle = torch.from_numpy(np.random.default_rng(0).permutation(len(sample_points)))
+    excess = _excess(means, points, sample_points[shuffle], sample.labels[shuffle]).cpu()
+
+    weights = F.normalize(1 / counts[asked], p=1, dim=0)
+    # Few rows cannot show that there is no excess, so it gets the benefit of its standard error.
+    doubt = (weights.square() / sample.counts[: len(asked)]).sum().sqrt()
+    overall = _ramp(closeness @ weights, _CLOSENESS_RANGE) * _ramp(excess @ weights + doubt, _EXCESS_RANGE)
+    presence = overall.repeat(len(counts))
+    presence[asked] *= _ramp(closeness, _CLASS_CLOSENESS_RANGE)
     return presence
 
 
