@@ -1,6 +1,6 @@
 """The linear discriminant that method "auto" uses. It treats classes of one row and of thousands in the same way.
 
-The constants were chosen on CIFAR-100, CLINC150 and Cars. docs/accuracy.md has the results on other data.
+The constants were chosen on CIFAR-100, CLINC150 and Cars. docs/accuracy.md has the results, on other data too.
 """
 
 from typing import Annotated, Self
