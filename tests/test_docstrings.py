@@ -18,9 +18,11 @@ from lowshot.io.dataset import Dataset
 from lowshot.model.estimate import Estimate
 from lowshot.model.predicting import Predictions
 from lowshot.orthoshot.training import Trained
+from lowshot.reports.fit_summary import FitSummary
+from lowshot.reports.prediction_tables import ClassScores
 
 PACKAGES = (lowshot, lowshot.methods, lowshot_ext)
-RESULT_TYPES = (Backbone, Dataset, Estimate, Interval, Predictions, Results, Trained)
+RESULT_TYPES = (Backbone, ClassScores, Dataset, Estimate, FitSummary, Interval, Predictions, Results, Trained)
 MAIN_CALLS = """LowShotClassifier evaluate embed train_backbone Method register_method covariance ky_fan_norm
 covariance_distance covariance_distance_to orthogonality_penalty OrthogonalityPenalty class_prototypes prototype_logits
 prototype_log_softmax prototype_cross_entropy prototype_topk"""

@@ -96,6 +96,7 @@ def test_help_loads_no_heavy_library():
         ("fit nan.npz -o out", "nan.npz: feature row 17 is NaN"),
         ("fit pickled.npz -o out", "pickled.npz: 'labels' holds"),
         ("fit base.npz", "--output"),
+        ("predict model queries.npz -o sorted/", "sorted/: is a folder"),
         ("fit base.npz -o base.npz", "choose another name"),
         ("fit base.npz -o nowhere/out", "folder nowhere does not exist"),
         ("fit base.npz -o out --method svm", "method must be one of"),

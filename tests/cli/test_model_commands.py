@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lowshot import LowShotClassifier
+from lowshot import InputError, LowShotClassifier
 from lowshot.cli import run
 from lowshot.model import editing
 
@@ -117,6 +117,11 @@ def test_two_adds_at_once_are_both_kept(data, monkeypatch, capsys):
         ("add model -o model", "give DATA"),
         ("add model --unlabelled test.npz -o test.npz", "choose another name"),
         ("export model -o model", "choose another name"),
+        ("predict model test.npz -o out.xlsx", "would be a .csv file, and not .xlsx"),
+        ("export model -o app.onnx", "would be a .safetensors file, and not .onnx"),
+        ("fit train.npz -o model.PKL", "and not .PKL"),
+        ("fit train.npz -o out --report report.pdf", "would be a .html file"),
+        ("fit train.npz -o out --unlabelled missing", "missing: No such file"),
         ("predict model test.npz --accept 90", "accept must be"),
         ("fit train.npz --method logistic --unlabelled test.npz -o out", "cannot learn from unlabelled"),
     ],
@@ -159,3 +164,32 @@ def test_fit_and_add_tell_of_near_copies_and_unlabelled_rows(embeddings, capsys)
     shown = capsys.readouterr().out
     assert "Found 3 near copies" in shown
     assert "40 unlabelled examples adjusted" in shown
+
+
+def test_python_gives_all_that_the_commands_print(data, capsys):
+    assert lowshot("fit train.npz -o model --report command.html") == 0
+    model = LowShotClassifier().fit(data.x, data.y)
+    summary = model.summary(data.x, data.y)
+    assert capsys.readouterr().out.startswith(f"{summary}\nWrote model")
+    summary.write_report("python.html", "Classifier for train.npz")
+    assert Path("python.html").read_text() == Path("command.html").read_text()
+
+    assert described(capsys) == model.describe()
+    assert lowshot("score model test.npz") == 0
+    scores = model.score_by_class(data.queries, data.truth)
+    assert capsys.readouterr().out == f"{scores}\n"
+    assert scores.accuracy == pytest.approx(model.score(data.queries, data.truth))
+
+    assert lowshot("predict model test.npz --top 2 --unknown -o command.csv") == 0
+    model.write_predictions(data.queries, "python.csv", top=2, accept=0.9)
+    assert Path("python.csv").read_text() == Path("command.csv").read_text()
+    assert list(rows_of("python.csv")[0]) == ["item", "label", "probability", "label_2", "probability_2", "novelty"]
+
+
+def test_a_summary_of_other_data_is_refused(data):
+    model = LowShotClassifier().fit(data.x, data.y)
+    for x, y in ((data.queries, data.truth), (data.x, data.y[::-1])):
+        with pytest.raises(InputError, match="the very data"):
+            model.summary(x, y)
+    with pytest.raises(InputError, match="a loaded model"):
+        LowShotClassifier.load("model").summary(data.x, data.y)

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -6,8 +8,8 @@ import numpy as np
 import pytest
 
 from lowshot import InputError
-from lowshot.io.atomic import atomic_write, check_keeps_inputs, check_writable, locked
-from lowshot.io.predictions import write_predictions
+from lowshot.io.atomic import atomic_write, check_writable, locked
+from lowshot.io.predictions import write_csv
 from lowshot.io.sources import open_data
 
 
@@ -39,10 +41,10 @@ def test_an_output_is_no_file_that_reading_used(used):
     Path("set/old.csv").write_text("item,label,probability\na,cat,1.0")
     Path("y.txt").write_text("dog")
     images = open_data("set", Path("y.txt"), need_labels=True)
-    check_keeps_inputs("set/old.csv", images, open_data(np.eye(2)), None)
+    check_writable("set/old.csv", images, open_data(np.eye(2)), None)
     for name in names_for(used):
         with pytest.raises(InputError, match="choose another name"):
-            check_keeps_inputs(name, images)
+            check_writable(name, images)
 
 
 def test_no_image_is_replaced_but_a_chart_by_a_chart():
@@ -51,7 +53,7 @@ def test_no_image_is_replaced_but_a_chart_by_a_chart():
     Path("photo.PNG").write_bytes(b"photo")
     Path("link").symlink_to("photo.PNG")
     for _ in range(2):
-        with atomic_write("chart.png", picture=True) as stream:
+        with atomic_write("chart.png", ending=".png") as stream:
             Figure((1, 1)).savefig(stream, format="png")
     for name, picture in (("photo.PNG", False), ("photo.PNG", True), ("link", False), ("chart.png", False)):
         with pytest.raises(InputError, match="is an image"), atomic_write(name, picture):
@@ -67,7 +69,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        write_predictions("out", 1, rows())
+        write_csv("out", ["item", "label"], rows())
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"out": "old"}
 
 
@@ -88,14 +90,18 @@ def test_changes_at_the_same_time_are_all_kept_and_leave_no_lock_file():
     assert sorted(path.name for path in Path().iterdir()) == ["count", "link"]
 
 
-def test_novelty_is_the_last_column_only_when_asked_for():
-    rows = [("=a", [("cat", 0.75), (-1, 0.25)]), ("broken", [])]
-    write_predictions("plain.csv", 2, rows)
-    write_predictions("novelty.csv", 2, rows, novelty=[1.5, None])
-    plain = ["item,label,probability,label_2,probability_2", "'=a,cat,0.750000,-1,0.250000", "broken,,,,"]
-    assert Path("plain.csv").read_text().splitlines() == plain
-    assert Path("novelty.csv").read_text().splitlines() == [
-        f"{plain[0]},novelty",
-        f"{plain[1]},1.500000",
-        f"{plain[2]},",
-    ]
+def test_text_stays_text_and_only_fractions_are_rounded():
+    write_csv("out.csv", ["item", "label", "probability"], [("=a", 2.0, 0.75), ("b", -1, 1 / 3), ("broken", "", "")])
+    expected = ["item,label,probability", "'=a,2.0,0.750000", "b,-1,0.333333", "broken,,"]
+    assert Path("out.csv").read_text().splitlines() == expected
+
+
+def test_the_next_write_removes_what_a_killed_one_left_but_not_what_a_living_one_holds():
+    code = "import os; from lowshot.io.atomic import atomic_write\nwith atomic_write('out[1]'): os.kill(os.getpid(), 9)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == -9
+    assert len(list(Path().glob(".*.partial"))) == 1
+    with atomic_write("out[1]") as first:
+        with atomic_write("out[1]") as second:
+            second.write(b"second")
+        first.write(b"first")
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"out[1]": "first"}

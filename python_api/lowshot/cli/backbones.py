@@ -5,27 +5,23 @@ from typing import Annotated
 
 from typer import Argument
 
-from lowshot.cli.options import BackboneName, Device, Images, Output, Quiet
+import lowshot
+from lowshot.cli.options import MODEL_ENDING, BackboneName, Device, Images, Output, Quiet
 from lowshot.errors import InputError
-from lowshot.io.atomic import check_keeps_inputs, check_writable
 
 
 def embed(
     images: Images, output: Output, backbone: BackboneName = None, device: Device = "auto", quiet: Quiet = False
 ) -> None:
     """Write the images' features to an .npz file, with their labels, file names and backbone."""
-    check_writable(output, images, backbone)
+    lowshot.check_writable(output, images, backbone)
     if output.suffix.lower() != ".npz":
         raise InputError(f"{output}: the name must end in .npz")
-
-    from lowshot.images import features
-    from lowshot.io.sources import open_images
-
-    found = open_images(images)
-    check_keeps_inputs(output, found)
+    found = lowshot.open_images(images)
+    lowshot.check_writable(output, found)
     if found.labels is not None and "" in (labels := found.labels.tolist()):
         raise InputError(f"{images}: {found.items[labels.index('')]} has no class, and other images do")
-    data = features.embed(found, backbone, device=device, verbose=not quiet).reported()
+    data = lowshot.embed(found, backbone, device=device, verbose=not quiet).reported()
     data.save(output)
     print(f"Wrote {output}: {len(data.features)} images, {data.features.shape[1]} dimensions.")
 
@@ -35,9 +31,7 @@ def save_backbone(
     output: Output,
 ) -> None:
     """Write a pretrained backbone to a file, for use without a network."""
-    check_writable(output, backbone, Path(backbone, "config.json"), Path(backbone, "model.safetensors"))
-
-    from lowshot.images.backbone import load_backbone
-
-    load_backbone(backbone).save(output)
+    inputs = (backbone, Path(backbone, "config.json"), Path(backbone, "model.safetensors"))
+    lowshot.check_writable(output, *inputs, ending=MODEL_ENDING)
+    lowshot.load_backbone(backbone).save(output)
     print(f"Wrote {output}")

@@ -1,13 +1,17 @@
 """`add`, `remove`, `rename` and `export`, which each make a model from another."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
+import lowshot
 from lowshot.cli.options import (
+    MODEL_ENDING,
     Device,
+    Encoding,
     Header,
     IgnoreColumns,
     LabelColumn,
@@ -19,31 +23,27 @@ from lowshot.cli.options import (
     Unlabelled,
 )
 from lowshot.errors import InputError, about
-from lowshot.io.atomic import check_keeps_inputs, check_writable, locked
-
-if TYPE_CHECKING:
-    from lowshot.model.predicting import Model
 
 
-def _edit(model: Path, output: Path, device: str, change: "Callable[[Model], Model]") -> None:
+@contextmanager
+def _editing(model: Path, output: Path, device: str, quiet: bool) -> Iterator["lowshot.Classifier"]:
     """Holds the output's lock from reading to writing, so that of two changes at once, neither is lost."""
-    from lowshot.model.model_file import read_model, write_model
-    from lowshot.reports.fit_summary import describe_near_copies
-    from lowshot.runtime.devices import choose_device
-
-    with locked(output):
-        before = read_model(model, choose_device(device))
-        after = change(before)
-        write_model(output, after)
-    new_count = len(set(after.labels.tolist()) - set(before.labels.tolist()))
-    unlabelled = f" and {len(after.unlabelled)} unlabelled ones" if len(after.unlabelled) else ""
-    examples = f"{after.counts.sum()} examples{unlabelled}"
-    classes = f"{len(after.labels)} classes" + (f", {new_count} of them new" if new_count else "")
-    if after.near_copy_count > before.near_copy_count:
-        print(describe_near_copies(after))
-    if after.unlabelled_effect:
-        print(after.unlabelled_effect)
-    print(f"Wrote {output}: {classes}, with {examples}.")
+    with lowshot.locked(output):
+        classifier = lowshot.Classifier.load(model, device)
+        classifier.verbose = not quiet
+        old_classes = set(classifier.classes_.tolist())
+        old_copies = classifier.near_copies_
+        yield classifier
+        classifier.save(output)
+    if (copies := classifier.near_copies_) > old_copies:
+        print(f"Found {copies} near {'copy' if copies == 1 else 'copies'} in all. Each group counts once.")
+    if classifier.unlabelled_effect_:
+        print(classifier.unlabelled_effect_)
+    new_count = len(set(classifier.classes_.tolist()) - old_classes)
+    unlabelled_count = classifier.describe()["unlabelled_rows"]
+    classes = f"{len(classifier.classes_)} classes" + (f", {new_count} of them new" if new_count else "")
+    unlabelled = f" and {unlabelled_count} unlabelled ones" if unlabelled_count else ""
+    print(f"Wrote {output}: {classes}, with {classifier.class_counts_.sum()} examples{unlabelled}.")
 
 
 def add(
@@ -56,36 +56,35 @@ def add(
     label_column: LabelColumn = None,
     ignore_columns: IgnoreColumns = None,
     header: Header = None,
+    encoding: Encoding = None,
     device: Device = "auto",
     quiet: Quiet = False,
 ) -> None:
     """Add classes, more examples of known ones, or unlabelled data to a model. The old data is not needed."""
-    check_writable(output, data, labels, unlabelled)
+    lowshot.check_writable(output, data, labels, unlabelled, ending=MODEL_ENDING)
     if data is None and (unlabelled is None or label or labels):
         raise InputError("give DATA to add" + ("" if unlabelled else ", or --unlabelled"))
     if label is not None and (labels or not label.strip()):
         raise InputError("--label must be a name, and cannot go with --labels")
-
-    from dataclasses import replace
-
-    from lowshot.io.dataset import TableOptions
-    from lowshot.model import editing
-
-    def change(current: "Model") -> "Model":
-        current.method_for("grow")
+    with _editing(model, output, device, quiet) as classifier:
         if data:
-            table = TableOptions(label_column, ignore_columns, header)
-            dataset = current.expects.read(data, label or labels, device, not quiet, True, table).reported()
-            check_keeps_inputs(output, dataset)
+            dataset = classifier.read(
+                data,
+                label or labels,
+                need_labels=True,
+                label_column=label_column,
+                ignore_columns=ignore_columns,
+                header=header,
+                encoding=encoding,
+            ).reported()
+            lowshot.check_writable(output, dataset)
             with about(data):
-                current = editing.add(current, replace(dataset, labels_are_text=True) if label else dataset, not quiet)
+                classifier.add_classes(dataset)
         if unlabelled:
-            pile = current.expects.read_unlabelled(unlabelled, device, not quiet, header)
-            check_keeps_inputs(output, pile)
-            current = editing.add_unlabelled(current, pile)
-        return current
-
-    _edit(model, output, device, change)
+            dataset = classifier.read(unlabelled, header=header, encoding=encoding).reported()
+            lowshot.check_writable(output, dataset)
+            with about(unlabelled):
+                classifier.add_unlabelled(dataset)
 
 
 def remove(
@@ -97,27 +96,24 @@ def remove(
     ] = None,
     unlabelled: Annotated[bool, Option("--unlabelled", help="Forget all unlabelled data.")] = False,
     header: Header = None,
+    encoding: Encoding = None,
     device: Device = "auto",
     quiet: Quiet = False,
 ) -> None:
     """Remove classes or single examples from a model. What is removed is gone from the file."""
-    check_writable(output, examples)
+    lowshot.check_writable(output, examples, ending=MODEL_ENDING)
     if not (classes or examples or unlabelled):
         raise InputError("name the classes to remove, or give --examples or --unlabelled")
-
-    from lowshot.model import editing
-
-    def change(current: "Model") -> "Model":
+    with _editing(model, output, device, quiet) as classifier:
         if examples:
-            dataset = current.expects.read_unlabelled(examples, device, not quiet, header)
-            check_keeps_inputs(output, dataset)
+            dataset = classifier.read(examples, header=header, encoding=encoding).reported()
+            lowshot.check_writable(output, dataset)
             with about(examples):
-                current = editing.remove_examples(current, dataset, not quiet)
+                classifier.remove_examples(dataset)
         if classes:
-            current = editing.remove_classes(current, classes, from_text=True, verbose=not quiet)
-        return editing.remove_unlabelled(current) if unlabelled else current
-
-    _edit(model, output, device, change)
+            classifier.remove_classes(classes, from_text=True)
+        if unlabelled:
+            classifier.remove_unlabelled()
 
 
 def rename(
@@ -129,22 +125,15 @@ def rename(
     quiet: Quiet = False,
 ) -> None:
     """Rename a model's class, or merge it into another."""
-    check_writable(output)
+    lowshot.check_writable(output, ending=MODEL_ENDING)
     if not new.strip():
         raise InputError("NEW must be a name")
-
-    from lowshot.model.editing import rename_classes
-
-    _edit(model, output, device, lambda current: rename_classes(current, {old: new}, from_text=True, verbose=not quiet))
+    with _editing(model, output, device, quiet) as classifier:
+        classifier.rename_classes({old: new}, from_text=True)
 
 
 def export(model: ModelFile, output: Output) -> None:
     """Write a model for prediction only, which holds at most three vectors for each class and none of the rows."""
-    check_writable(output, model)
-
-    from lowshot.model import editing
-    from lowshot.model.model_file import read_model, write_model
-    from lowshot.runtime.devices import choose_device
-
-    write_model(output, editing.export(read_model(model, choose_device("cpu"))))
+    lowshot.check_writable(output, model, ending=MODEL_ENDING)
+    lowshot.Classifier.load(model, "cpu").save(output, prediction_only=True)
     print(f"Wrote {output}")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+import lowshot
 from lowshot.cli.options import (
     BackboneName,
     Data,
@@ -17,6 +18,7 @@ from lowshot.cli.options import (
     Quiet,
     RecipeName,
     Seed,
+    output_option,
 )
 from lowshot.errors import InputError
 
@@ -50,12 +52,12 @@ def evaluate(
     ways: Annotated[int | None, Option(min=2, help="Use N-way episodes, not all novel classes at once.")] = None,
     queries: Annotated[int, Option(min=1, help="With --ways: queries for each class.")] = 15,
     tasks: Annotated[int, Option(min=1, help="With --ways: how many episodes.")] = 1000,
-    json_file: Annotated[Path | None, Option("--json", help="Write every figure here.")] = None,
+    json_file: Annotated[Path | None, output_option("Write every figure here.", "--json")] = None,
     keep_draws: Annotated[
         bool, Option("--keep-draws", help="With --json: add each episode's classes and files.")
     ] = False,
     export: Annotated[list[Path] | None, Option(help="Write a table here: .md, .tex or .csv. May be repeated.")] = None,
-    report: Annotated[Path | None, Option(help="Write an HTML page of tables and pictures here.")] = None,
+    report: Annotated[Path | None, output_option("Write an HTML page of tables and pictures here.")] = None,
     ablation: Annotated[bool, Option(help="With --report and CP-AAN: train it with each way of sampling.")] = True,
     recipe: RecipeName = "default",
     episodes: Episodes = None,
@@ -73,9 +75,7 @@ def evaluate(
     if keep_draws and not json_file:
         raise InputError("--keep-draws needs --json, the file to write them to")
 
-    from lowshot.jobs.evaluate import evaluate as run_evaluation
-
-    results = run_evaluation(
+    results = lowshot.evaluate(
         data,
         labels,
         None if methods is None else [name.strip() for name in methods.split(",")],

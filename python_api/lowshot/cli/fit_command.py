@@ -1,14 +1,17 @@
 """`fit`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+import lowshot
 from lowshot.cli.options import (
+    MODEL_ENDING,
     BackboneName,
     Data,
     Device,
+    Encoding,
     Episodes,
     Header,
     IgnoreColumns,
@@ -19,8 +22,9 @@ from lowshot.cli.options import (
     RecipeName,
     Seed,
     Unlabelled,
+    output_option,
 )
-from lowshot.io.atomic import check_keeps_inputs, check_writable, locked
+from lowshot.errors import InputError, about
 
 
 def fit(
@@ -29,11 +33,12 @@ def fit(
     method: Annotated[str, Option(help="auto, cpaan, covariance-prior, prototypes, logistic and more.")] = "auto",
     backbone: BackboneName = None,
     unlabelled: Unlabelled = None,
-    report: Annotated[Path | None, Option(help="Write an HTML page of the likely mistakes here.")] = None,
+    report: Annotated[Path | None, output_option("Write an HTML page of the likely mistakes here.")] = None,
     labels: Labels = None,
     label_column: LabelColumn = None,
     ignore_columns: IgnoreColumns = None,
     header: Header = None,
+    encoding: Encoding = None,
     recipe: RecipeName = "default",
     episodes: Episodes = None,
     checkpoint: Annotated[
@@ -45,46 +50,45 @@ def fit(
     quiet: Quiet = False,
 ) -> None:
     """Fit a classifier. The classes may be of any sizes."""
-    inputs = (data, unlabelled, labels, checkpoint, backbone)
-    check_writable(output, *inputs)
-    if report:
-        check_writable(report, output, *inputs)
 
-    from lowshot.images.features import backbone_named, read_data
-    from lowshot.io.dataset import TableOptions
-    from lowshot.methods.cpaan.hyperparameters import VARIANTS
-    from lowshot.methods.interface import Run
-    from lowshot.methods.registry import choose_method
-    from lowshot.model import editing, fitting
-    from lowshot.model.inputs import ExpectedInput
-    from lowshot.model.model_file import write_model
-    from lowshot.reports.fit_summary import FitSummary
-    from lowshot.runtime.devices import choose_device
+    def check_outputs(*inputs: Any) -> None:
+        lowshot.check_writable(output, *inputs, ending=MODEL_ENDING)
+        if report:
+            lowshot.check_writable(report, output, *inputs, ending=".html")
 
-    # A mistake in the method should not wait for the images to be embedded.
-    choice = choose_method(method, recipe, episodes)
-    if unlabelled and choice.name != "auto":
-        editing.check_takes_unlabelled(choice.name, choice.method_class)
-    verbose = not quiet
-    table = TableOptions(label_column, ignore_columns, header)
-    dataset = read_data(data, labels, backbone_named(backbone), device, verbose, True, table).reported()
-    pile = ExpectedInput.of(dataset).read_unlabelled(unlabelled, device, verbose, header) if unlabelled else None
-    for path in (output, report):
-        check_keeps_inputs(path, dataset, *([pile] if pile else []))
-
+    check_outputs(data, unlabelled, labels, checkpoint, backbone)
     usual_checkpoint = output.parent / f"{output.name}.checkpoint"
-    run = Run(seed, verbose, checkpoint or usual_checkpoint)
-    options = fitting.fit_options(choice, seed, method, True, recipe, episodes)
-    model, estimate, folds = fitting.fit(dataset, options, run, choose_device(device))
-    if pile:
-        model = editing.add_unlabelled(model, pile)
-    with locked(output):
-        write_model(output, model)
-    if checkpoint is None and choice.name in VARIANTS:
+    classifier = lowshot.Classifier(
+        method,
+        seed,
+        backbone=backbone,
+        recipe=recipe,
+        episodes=episodes,
+        checkpoint=checkpoint or usual_checkpoint,
+        device=device,
+        verbose=not quiet,
+    )
+    if unlabelled:
+        unlabelled.stat()  # A mistake in its name should not wait for the fit.
+        if not classifier.takes_unlabelled:
+            raise InputError(f"method {method!r} cannot learn from unlabelled data; 'auto' can")
+    dataset = classifier.read(
+        data, labels, True, label_column=label_column, ignore_columns=ignore_columns, header=header, encoding=encoding
+    ).reported()
+    check_outputs(dataset)
+    classifier.fit(dataset)
+    if unlabelled:
+        unlabelled_data = classifier.read(unlabelled, header=header, encoding=encoding).reported()
+        check_outputs(unlabelled_data)
+        with about(unlabelled):
+            classifier.add_unlabelled(unlabelled_data)
+    with lowshot.locked(output):
+        classifier.save(output)
+    if checkpoint is None and classifier.keeps_checkpoints:
         usual_checkpoint.unlink(missing_ok=True)
 
-    summary = FitSummary(dataset, model, estimate, folds)
-    print(*summary.lines(), sep="\n")
+    summary = classifier.summary(dataset)
+    print(summary)
     print(f"Wrote {output}")
     if report:
         summary.write_report(report, f"Classifier for {data.resolve().name}")

@@ -6,34 +6,13 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import lowshot
+
 
 def _installation() -> dict[str, Any]:
-    import lowshot
     from lowshot_ext import build_info
 
     return {"lowshot": lowshot.__version__, **build_info()}
-
-
-def _model(path: Path) -> dict[str, Any]:
-    from lowshot.model.model_file import read_model
-    from lowshot.runtime.devices import choose_device
-
-    model = read_model(path, choose_device("cpu"))
-    origin = model.expects.origin
-    classes = zip(model.classes.tolist(), model.class_counts.tolist(), model.is_base.tolist(), strict=True)
-    return {
-        "method": model.specification,
-        "features": model.expects.width,
-        "columns": model.expects.columns,
-        "backbone": origin and origin["name"],
-        "image_size": origin and origin["preprocessing"]["size"],
-        "revision": origin and origin.get("revision"),
-        "prediction_only": model.prediction_only,
-        "kept_rows": len(model.memory.example_rows if model.examples is None else model.examples.rows),
-        "near_copies": model.near_copy_count,
-        "unlabelled_rows": len(model.unlabelled),
-        "classes": [{"label": label, "examples": count, "base": is_base} for label, count, is_base in classes],
-    }
 
 
 def _print_facts(facts: dict[str, Any]) -> None:
@@ -47,7 +26,7 @@ def info(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show a model's classes and backbone; or, with no model, the versions and the backend that each op will use."""
-    report = _model(model) if model else _installation()
+    report = lowshot.Classifier.load(model, "cpu").describe() if model else _installation()
     if as_json:
         print(json.dumps(report, indent=1))
     elif model:

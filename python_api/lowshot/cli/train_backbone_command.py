@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from lowshot.cli.options import Device, Images, Output, Quiet, Seed
-from lowshot.io.atomic import check_keeps_inputs, check_writable
+import lowshot
+from lowshot.cli.options import MODEL_ENDING, Device, Images, Output, Quiet, Seed
 
 
 def _setting(description: str, *names: str) -> Any:
@@ -51,23 +51,16 @@ def train_backbone(
     last = output.parent / f"{output.name}.last"
     picture = output.parent / f"{output.name}.png"
     checkpoint = output.parent / f"{output.name}.checkpoint"
-    outputs = (output, last, picture, checkpoint)
-    for path in outputs:
-        check_writable(path, images, train_classes, val_classes, backbone, picture=path == picture)
-
-    from lowshot.io.sources import open_images
-    from lowshot.orthoshot import training
-    from lowshot.reports.training_plots import plot_training
-
-    image_set = open_images(images, need_labels=True)
-    for path in outputs:
-        check_keeps_inputs(path, image_set)
-    trained = training.train_backbone(image_set, **keywords, checkpoint=checkpoint, verbose=not quiet)
+    image_set = lowshot.open_images(images, need_labels=True)
+    for path in (output, last, picture, checkpoint):
+        ending = ".png" if path == picture else MODEL_ENDING
+        lowshot.check_writable(path, images, train_classes, val_classes, backbone, image_set, ending=ending)
+    trained = lowshot.train_backbone(image_set, **keywords, checkpoint=checkpoint, verbose=not quiet)
     if not trained.is_first_process:
         return
     trained.best.save(output)
     trained.last.save(last)
-    plot_training(picture, trained.history, trained.best.network)
+    lowshot.plot_training(picture, trained.history, trained.best.network)
     checkpoint.unlink(missing_ok=True)
     step, one_shot, five_shots = trained.history.best
     print(f"Wrote {output}, from step {step} of {len(trained.history.losses)}; also {last} and {picture}.")

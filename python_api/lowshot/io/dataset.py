@@ -136,5 +136,5 @@ class Dataset:
             "origin": None if self.origin is None else json.dumps(self.origin),
             "digests": self.digests,
         }
-        with atomic_write(path) as stream:
+        with atomic_write(path, ending=".npz") as stream:
             np.savez(stream, **{name: array for name, array in arrays.items() if array is not None})

@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from itertools import repeat
 
 from lowshot.io.atomic import PathLike, atomic_write
 
@@ -15,8 +14,6 @@ FIRST_COLUMNS = ("item", "label", "probability")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
-Guess = tuple[object, float | None]  # A label and its probability.
-
 
 def as_spreadsheet_text(value: object) -> object:
     """A CSV cell, with a leading apostrophe if a spreadsheet would otherwise run it as a formula."""
@@ -24,44 +21,19 @@ def as_spreadsheet_text(value: object) -> object:
     return f"'{value}" if is_formula else value
 
 
-def _number_cell(value: float | None) -> str:
-    return "" if value is None else f"{value:.6f}"
+def _cell(value: object, is_fraction: bool) -> object:
+    return f"{value:.6f}" if is_fraction and value != "" else as_spreadsheet_text(value)
 
 
-def _header(top: int) -> list[str]:
-    names = list(FIRST_COLUMNS)
-    for rank in range(2, top + 1):
-        names += [f"label_{rank}", f"probability_{rank}"]
-    return names
-
-
-def write_predictions(
-    path: PathLike | None,
-    top: int,
-    rows: Iterable[tuple[object, Sequence[Guess]]],
-    novelty: Iterable[float | None] | None = None,
-) -> None:
-    """Write the columns item, label, probability, then label_2, probability_2 and so on.
-
-    Args:
-        path: the file to write, or None to print.
-        top: how many labels each row has room for.
-        rows: each item with up to `top` guesses, the likeliest first. An unreadable image has none.
-        novelty: a value for each of `rows`, to write in a last column, `novelty`. None leaves a cell empty.
-    """
-    header = _header(top)
-    has_novelty = novelty is not None
-    with atomic_write(path) if path else nullcontext(sys.stdout.buffer) as stream:
+def write_csv(path: PathLike | None, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Writes a table to a file, or prints it if `path` is None."""
+    is_fraction = [name.startswith(("probability", "novelty")) for name in header]
+    with atomic_write(path, ending=".csv") if path else nullcontext(sys.stdout.buffer) as stream:
         text = io.TextIOWrapper(stream, "utf-8", "backslashreplace", newline="")
         try:
             writer = csv.writer(text)
-            writer.writerow([*header, "novelty"] if has_novelty else header)
-            scores = repeat(None) if novelty is None else novelty
-            for (item, guesses), score in zip(rows, scores, strict=has_novelty):
-                cells = [as_spreadsheet_text(item)]
-                for label, probability in guesses:
-                    cells += [as_spreadsheet_text(label), _number_cell(probability)]
-                cells += [""] * (len(header) - len(cells))
-                writer.writerow([*cells, _number_cell(score)] if has_novelty else cells)
+            writer.writerow(header)
+            for row in rows:
+                writer.writerow(map(_cell, row, is_fraction))
         finally:
             text.detach()  # Otherwise the wrapper would close standard output.

@@ -78,7 +78,7 @@ class TensorFormat:
         # safetensors refuses tensors that share memory.
         tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
         header = {"kind": self.kind, "version": self.version, "crc32": checksum(text, tensors), "description": text}
-        with atomic_write(path) as stream:
+        with atomic_write(path, ending=".safetensors") as stream:
             stream.write(safetensors.torch.save(tensors, {_HEADER_KEY: json.dumps(header)}))
 
     def read(self, path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -167,18 +167,13 @@ def remove_examples(model: Model, dataset: Dataset, verbose: bool = False) -> Mo
     return smaller
 
 
-def check_takes_unlabelled(name: str, method_class: type[Method]) -> None:
-    """Refuses a method whose classes are more than their means."""
-    if not method_class.means_suffice:
-        raise InputError(f"method {name!r} cannot learn from unlabelled data; 'auto' can")
-
-
 @standard_torch_state()
 def add_unlabelled(model: Model, dataset: Dataset) -> Model:
     """Learns from rows whose classes are not known, or from a sample of them. Their labels are not used."""
     action = "learn from unlabelled data"
     _examples_for(model, action)
-    check_takes_unlabelled(model.chosen.name, type(model.method_for(action)))
+    if not model.method_for(action).means_suffice:
+        raise InputError(f"method {model.chosen.name!r} cannot learn from unlabelled data; 'auto' can")
     limit = max_unlabelled_rows(len(model.labels), model.expects.width)
     added = _given(model, dataset).sample(limit)
     added = added.where(~added.matches(model.unlabelled))

@@ -19,7 +19,7 @@ from lowshot.model.calibration import Calibration, best_scale, prior_scale
 from lowshot.model.estimate import Estimate, estimate_of
 from lowshot.model.examples import Examples, warn_of_rows
 from lowshot.model.head import Head
-from lowshot.model.held_out_rows import HeldOutRows, RowFold, hold_out_rows, training_classes
+from lowshot.model.held_out_rows import HeldOutRows, hold_out_rows, training_classes
 from lowshot.model.inputs import ExpectedInput
 from lowshot.model.novelty import fit_thresholds
 from lowshot.model.predicting import FitOptions, Model
@@ -39,14 +39,6 @@ class _Learned(NamedTuple):
     method: Method
     is_base: Tensor
     fitted_counts: Tensor
-
-
-def fit_options(
-    choice: Choice, seed: int, method: str, is_seeded: bool, recipe: str, episodes: int | None
-) -> FitOptions:
-    """Gathers what a saved model gives back to `LowShotClassifier`."""
-    parameters = {"method": method, "random_state": seed if is_seeded else None, "recipe": recipe, "episodes": episodes}
-    return FitOptions(choice, seed, parameters)
 
 
 def check_two_classes(labels: np.ndarray) -> None:
@@ -166,14 +158,8 @@ def _fit_examples(
 
 
 @standard_torch_state()
-def fit(
-    dataset: Dataset, options: FitOptions, run: Run, device: torch.device
-) -> tuple[Model, Estimate | None, list[RowFold]]:
-    """Fits a model to labelled data.
-
-    Returns:
-        The model; how it did on held-out rows, if any could be held out; and folds of those rows.
-    """
+def fit(dataset: Dataset, options: FitOptions, run: Run, device: torch.device) -> tuple[Model, Estimate | None]:
+    """Fits a model to labelled data, and says how it did on held-out rows if any could be held out."""
     labels, numbers = encode_labels(dataset.labelled[1])
     check_two_classes(labels)
     examples = Examples.of(dataset.features, numbers, dataset.digests)
@@ -183,9 +169,9 @@ def fit(
         examples = examples.where(~is_repeat)
     model, held_out = _fit_examples(labels, examples, ExpectedInput.of(dataset), options, run, device)
     if held_out is None:
-        return model, None, []
+        return model, None
     row_numbers = np.flatnonzero(~is_repeat.numpy())
-    return model, estimate_of(held_out, model.calibration.scale, labels, row_numbers), held_out.folds
+    return model, estimate_of(held_out, model.calibration.scale, labels, row_numbers)
 
 
 def refit(model: Model, keep_method: bool, verbose: bool) -> Model:

@@ -31,7 +31,6 @@ class RowFold(NamedTuple):
 class HeldOutRows(NamedTuple):
     """What a method made of rows that it did not have."""
 
-    folds: list[RowFold]
     rows: Tensor  # their numbers in the features
     labels: Tensor
     scores: Tensor  # [rows, classes]
@@ -51,7 +50,7 @@ def rows_to_hold_out(data: ClassRows) -> Tensor:
     return data.ranks < counts[data.labels]
 
 
-def _row_folds(data: ClassRows) -> list[RowFold]:
+def row_folds(data: ClassRows) -> list[RowFold]:
     """Up to five folds of shuffled rows. Large classes have enough rows to test on in their first fold."""
     data = data.first(max(_MIN_TRAINING_ROWS_PER_CLASS, _MAX_TRAINING_ROWS // len(data)))
     fold_of_row = data.ranks // ceil_div(data.counts, FOLDS)[data.labels]
@@ -102,7 +101,7 @@ def hold_out_rows(
     """
     is_closed_form = method.means_suffice and not method.trains
     is_quick = is_closed_form or len(data.order) <= _MAX_ROWS_FOR_SLOW_FOLDS
-    folds = _row_folds(data)[: FOLDS if is_quick else 1]
+    folds = row_folds(data)[: FOLDS if is_quick else 1]
     if not folds:
         return None
     has_large_classes = len(folds) <= _FEW_FOLDS and data.counts[folds[0].queries.labels].median() >= _LARGE_CLASS
@@ -111,9 +110,9 @@ def hold_out_rows(
         queries = data.where(rows_to_hold_out(data))
         scores = method.leave_one_out(fitted_to, method.prepared(queries))
         size_ratios = (memory.counts / (memory.counts - 1))[queries.labels]
-        return HeldOutRows(folds, queries.order, queries.labels, scores, size_ratios.mean().item())
+        return HeldOutRows(queries.order, queries.labels, scores, size_ratios.mean().item())
     scores = _scores_by_folds(method, memory, folds, refit=is_closed_form and fitted_to is not None)
     rows = torch.cat([fold.queries.order for fold in folds])
     labels = torch.cat([fold.queries.labels for fold in folds])
     by_fold = [(memory.counts / (memory.counts - fold.queries.counts))[fold.queries.labels] for fold in folds]
-    return HeldOutRows(folds, rows, labels, scores, torch.cat(by_fold).mean().item())
+    return HeldOutRows(rows, labels, scores, torch.cat(by_fold).mean().item())

@@ -1,11 +1,10 @@
 """What a model expects of the data that it is given."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lowshot.data.arrays import Features
-from lowshot.errors import InputError, about
+from lowshot.errors import InputError
 from lowshot.images.features import read_data
 from lowshot.images.origin import check_same_origin
 from lowshot.io.dataset import Dataset, TableOptions
@@ -53,13 +52,6 @@ class ExpectedInput:
         """As `read_data`, with the model's backbone and columns."""
         table = replace(table or TableOptions(), feature_columns=self.columns)
         return read_data(source, labels, self._backbone_for_images, device, verbose, need_labels, table)
-
-    def read_unlabelled(self, path: Path, device: str, verbose: bool, header: bool | None) -> Dataset:
-        """A command's unlabelled data, with its problems printed. It is checked at once, before any long work."""
-        pile = self.read(path, None, device, verbose, need_labels=False, table=TableOptions(header=header)).reported()
-        with about(path):
-            self.features(pile)
-        return pile
 
     def features(self, dataset: Dataset) -> Features:
         """The data's features, checked, and with their columns in the model's order."""

@@ -37,5 +37,5 @@ def draw_digits(path: PathLike, model: FittedMethod, split: Split, seed: int) ->
     ):
         axes.imshow(_sheet(rows).numpy(), cmap="gray_r", vmin=0, vmax=16)
         axes.set(title=title, xticks=[], yticks=[])
-    with atomic_write(path, picture=True) as stream:
+    with atomic_write(path, ending=".png") as stream:
         figure.savefig(stream, format="png", dpi=110)

@@ -3,21 +3,25 @@
 import base64
 import io
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
+from lowshot.data.labels import encode_labels
 from lowshot.errors import InputError
 from lowshot.io.atomic import PathLike
 from lowshot.io.dataset import Dataset
 from lowshot.io.image_sets import item_name, listing
-from lowshot.model.estimate import Estimate, simple_baselines
-from lowshot.model.examples import row_keys
-from lowshot.model.held_out_rows import RowFold
+from lowshot.model.estimate import Estimate
+from lowshot.model.examples import Examples, row_keys
+from lowshot.model.held_out_rows import row_folds
 from lowshot.model.novelty import DEFAULT_ACCEPT
 from lowshot.model.predicting import Model
+from lowshot.reports.simple_baselines import simple_baselines
+from lowshot.runtime.torch_state import standard_torch_state
 
 if TYPE_CHECKING:
     from lowshot.reports.page import Page
@@ -52,6 +56,25 @@ def describe_near_copies(model: Model) -> str:
     return f"Found {found}. Each group counts once, which leaves {model.memory.counts.sum()} examples."
 
 
+def describe_model(model: Model) -> dict[str, Any]:
+    """A model's method, input and classes, in types that JSON can hold."""
+    origin = model.expects.origin
+    classes = zip(model.classes.tolist(), model.class_counts.tolist(), model.is_base.tolist(), strict=True)
+    return {
+        "method": model.specification,
+        "features": model.expects.width,
+        "columns": model.expects.columns,
+        "backbone": origin and origin["name"],
+        "image_size": origin and origin["preprocessing"]["size"],
+        "revision": origin and origin.get("revision"),
+        "prediction_only": model.prediction_only,
+        "kept_rows": len(model.memory.example_rows if model.examples is None else model.examples.rows),
+        "near_copies": model.near_copy_count,
+        "unlabelled_rows": len(model.unlabelled),
+        "classes": [{"label": label, "examples": count, "base": is_base} for label, count, is_base in classes],
+    }
+
+
 def describe_unknown(model: Model) -> str:
     """The rates that `predict --unknown` is expected to have."""
     thresholds = model.thresholds
@@ -64,14 +87,26 @@ def describe_unknown(model: Model) -> str:
     )
 
 
-@dataclass
 class FitSummary:
-    """The data that a model was fitted to, and the outcome."""
+    """The data that a model was fitted to, and the outcome. It prints as `lowshot fit` does.
 
-    data: Dataset
-    model: Model
-    estimate: Estimate | None
-    folds: list[RowFold]
+    Args:
+        data: the labelled data, which must be just what the model has.
+        model: the model.
+        estimate: how it did on held-out rows, or None if there were none.
+    """
+
+    def __init__(self, data: Dataset, model: Model, estimate: Estimate | None) -> None:
+        self.data = data
+        self.model = model
+        self.estimate = estimate
+        given = Examples.of(data.features, encode_labels(self._labels)[1], data.digests)
+        if (is_repeat := given.repeated_images()).any():
+            given = given.where(~is_repeat)
+        known = model.examples
+        if known is None or not torch.equal(given.identities + given.classes, known.identities + known.classes):
+            raise InputError("a summary needs the very data that `fit` was given, and no change to the classes since")
+        self._examples = replace(given, is_copy=known.is_copy)
 
     @cached_property
     def _labels(self) -> np.ndarray:
@@ -113,7 +148,8 @@ class FitSummary:
         return suspects
 
     @cached_property
-    def overview(self) -> list[str]:
+    @standard_torch_state()
+    def _overview(self) -> list[str]:
         """The classes, the data, the method and how well it does."""
         model = self.model
         estimate = self.estimate
@@ -125,7 +161,7 @@ class FitSummary:
         if estimate is None:
             lines.append("Accuracy cannot be estimated from one distinct example of each class.")
         else:
-            baselines = simple_baselines(self.folds)
+            baselines = simple_baselines(row_folds(self._examples.counted(len(model.labels), model.options.seed)))
             best = max(baselines, key=baselines.__getitem__)
             lines.append(
                 f"Estimated accuracy {estimate.accuracy:.1%}, on {len(estimate.rows)} held-out examples with classes "
@@ -136,10 +172,9 @@ class FitSummary:
             lines.append(f"{model.unlabelled_effect} The estimates above leave them out.")
         return lines
 
-    def lines(self) -> list[str]:
-        """What the command prints."""
+    def __str__(self) -> str:
         suspects = [f"  {self._name(row)}: {doubt}" for row, doubt in self._suspects]
-        return [*self.overview, "Likeliest to be misfiled:", *suspects] if suspects else self.overview
+        return "\n".join([*self._overview, "Likeliest to be misfiled:", *suspects] if suspects else self._overview)
 
     def _thumbnails(self, rows: list[int]) -> list[tuple[str, str | None]]:
         """Each row's name, and its image as base64 JPEG if it has one."""
@@ -173,12 +208,17 @@ class FitSummary:
             mistaken = self._thumbnails(rows[:_MAX_THUMBNAILS])
             page.gallery({caption: mistaken, f"Examples of {guess}": self._thumbnails(examples)})
 
-    def write_report(self, path: PathLike, title: str) -> None:
-        """Writes all that as an HTML page, with pictures of the mistakes."""
+    def write_report(self, path: PathLike, title: str = "Classifier") -> None:
+        """Writes the summary as an HTML page, with pictures of the mistakes.
+
+        Args:
+            path: the file.
+            title: the page's.
+        """
         from lowshot.reports.page import Page
 
         page = Page(title)
-        for line in (*self.overview, *self.data.problems[:_MAX_LISTED]):
+        for line in (*self._overview, *self.data.problems[:_MAX_LISTED]):
             page.text(line)
         if self._suspects:
             page.section("Likeliest to be misfiled", "Each has the probability of its own label when it was held out.")

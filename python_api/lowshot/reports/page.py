@@ -122,5 +122,5 @@ class Page:
     def write(self, path: PathLike) -> None:
         """Write the page to the file `path`, whole or not at all."""
         html = _ENVIRONMENT.from_string(_TEMPLATE).render(title=self.title, parts=self.parts)
-        with atomic_write(path) as stream:
+        with atomic_write(path, ending=".html") as stream:
             stream.write(html.encode(errors="replace"))

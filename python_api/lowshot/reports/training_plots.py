@@ -99,5 +99,5 @@ def plot_training(path: PathLike, history: History, network: nn.Module) -> None:
     _plot_singular_values(right, network)
     for axes in figure.axes:
         axes.legend()
-    with atomic_write(path, picture=True) as stream:
+    with atomic_write(path, ending=".png") as stream:
         figure.savefig(stream, format="png", dpi=90)

@@ -1,4 +1,4 @@
-"""The scikit-learn estimator."""
+"""The classifier. It does not import scikit-learn, which would add a second to every command."""
 
 import threading
 import warnings
@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted
 
 from lowshot.errors import MAX_SEED, InputError, check_integer
 from lowshot.images.features import backbone_named, read_data
-from lowshot.io.atomic import PathLike
+from lowshot.io.atomic import PathLike, check_writable
 from lowshot.io.dataset import Dataset, TableOptions
+from lowshot.methods.cpaan.hyperparameters import VARIANTS
 from lowshot.methods.interface import Method, Run
-from lowshot.methods.registry import choose_method, spell
+from lowshot.methods.registry import Choice, choose_method, spell
 from lowshot.model import editing, fitting
 from lowshot.model.model_file import read_model, write_model
 from lowshot.model.novelty import DEFAULT_ACCEPT
-from lowshot.model.predicting import Model, Predictions
+from lowshot.model.predicting import FitOptions, Model, Predictions
+from lowshot.reports import prediction_tables
+from lowshot.reports.fit_summary import FitSummary, describe_model
+from lowshot.reports.prediction_tables import ClassScores
 from lowshot.runtime.devices import choose_device
 
 if TYPE_CHECKING:
@@ -37,12 +38,14 @@ def _warn_of_problems(source: object, dataset: Dataset) -> Dataset:
     return dataset
 
 
-class LowShotClassifier(ClassifierMixin, BaseEstimator):
+class Classifier:
     """A classifier for data in which some classes have only a few examples. It can grow, and be corrected.
 
     Wherever a method takes `X`, it may be features [rows, D] as numpy, pandas or torch; images, as arrays, files or
     PIL images; the result of `embed` or `read`; or the path of an image, a folder, a list of images, or a file of
     features. A thread may predict while another changes the model, and gets the old model's answer or the new one's.
+
+    `LowShotClassifier` is a scikit-learn estimator. `Classifier` is the same without that, and is quicker to import.
 
     Args:
         method: "auto"; a name from `lowshot.methods.METHODS`, which settings may follow, as in "cpaan:head=linear";
@@ -61,6 +64,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
 
     Example:
         >>> from sklearn.datasets import load_digits
+        >>> from lowshot import LowShotClassifier
         >>> features, digits = load_digits(return_X_y=True)
         >>> model = LowShotClassifier().fit(features[digits < 3], digits[digits < 3])
         >>> model.add_classes(features[digits == 7][:5], [7] * 5).classes_.tolist()
@@ -100,6 +104,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         label_column: str | int | None = None,
         ignore_columns: Columns = None,
         header: bool | None = None,
+        encoding: str | None = None,
     ) -> Self:
         """Learns the classes, which may be of any sizes. Near copies within a class count once.
 
@@ -111,24 +116,17 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
             label_column: for a table, the column of labels, by name or by number from 0.
             ignore_columns: for a table, the columns to leave out.
             header: for a text table, whether a row names the columns.
+            encoding: for a text table, its encoding, such as "cp1252", if the one that is detected is wrong.
 
         Returns:
             The classifier.
         """
-        choice = choose_method(self.method, self.recipe, self.episodes)
-        device = choose_device(self.device)
-        run = Run(self._seed(), self.verbose, self.checkpoint)
-        table = TableOptions(label_column, ignore_columns, header)
-        dataset = read_data(X, y, backbone_named(self.backbone), self.device, self.verbose, True, table)
-        options = fitting.fit_options(
-            choice,
-            run.seed,
-            method=self.method if isinstance(self.method, str) else spell(choice.name, choice.settings),
-            is_seeded=isinstance(self.random_state, Integral),
-            recipe=self.recipe,
-            episodes=None if self.episodes is None else int(self.episodes),
+        options = self._fit_options()
+        run = Run(options.seed, self.verbose, self.checkpoint)
+        dataset = self._read_afresh(X, y, True, TableOptions(label_column, ignore_columns, header))
+        self._fitted, self.estimate_ = fitting.fit(
+            _warn_of_problems(X, dataset), options, run, choose_device(self.device)
         )
-        self._fitted, self.estimate_, _ = fitting.fit(_warn_of_problems(X, dataset), options, run, device)
         return self
 
     def read(
@@ -140,8 +138,9 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         label_column: str | int | None = None,
         ignore_columns: Columns = None,
         header: bool | None = None,
+        encoding: str | None = None,
     ) -> Dataset:
-        """Reads data once, for use as `X` in other calls. Images go through this model's backbone.
+        """Reads data once, for use as `X` in other calls. Images go through this model's backbone, even before `fit`.
 
         Args:
             X: the data.
@@ -150,12 +149,34 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
             label_column: for a table, the column of labels, by name or by number from 0.
             ignore_columns: for a table, the columns to leave out.
             header: for a text table, whether a row names the columns.
+            encoding: for a text table, its encoding, such as "cp1252", if the one that is detected is wrong.
 
         Returns:
             Its `features` [rows, D], `labels`, `items` (each row's file name or number) and `unreadable` images.
         """
         table = TableOptions(label_column, ignore_columns, header)
+        if not self.__sklearn_is_fitted__():
+            return self._read_afresh(X, y, need_labels, table)
         return self._model.expects.read(X, y, self.device, self.verbose, need_labels, table)
+
+    def summary(self, X: Any, y: Any = None) -> FitSummary:
+        """Tells how `fit` went: the data, the method, its accuracy beside simple baselines, and likely mistakes.
+
+        Args:
+            X: the data that `fit` was given, which the model does not keep. Pass the result of `read` to save time.
+            y: its labels [rows]. It may be left out if `X` has labels.
+
+        Returns:
+            A summary to print. Its `write_report(path)` writes an HTML page, with pictures of the mistakes.
+        """
+        model = self._model
+        if self.estimate_ is None and model.memory.counts.max() > 1:
+            raise InputError("a loaded model has no estimate to summarise; `describe` gives its method and classes")
+        return FitSummary(self.read(X, y, need_labels=True), model, self.estimate_)
+
+    def describe(self) -> dict[str, Any]:
+        """Returns the model's method, input and classes, and how many rows it keeps, in types that JSON can hold."""
+        return describe_model(self._model)
 
     def add_classes(self, X: Any, y: Any = None) -> Self:
         """Takes in new classes, or more rows of known ones. The old data is not needed.
@@ -169,6 +190,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             The classifier.
         """
+        self._model.method_for("grow")
         dataset = _warn_of_problems(X, self.read(X, y, need_labels=True))
         return self._change(lambda model: editing.add(model, dataset, self.verbose))
 
@@ -195,30 +217,32 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         """
         return self._change(editing.remove_unlabelled)
 
-    def remove_classes(self, labels: Any) -> Self:
+    def remove_classes(self, labels: Any, *, from_text: bool = False) -> Self:
         """Removes classes, with all that the model has learned from them.
 
         A method that trains, such as CP-AAN, trains again if a base class goes.
 
         Args:
             labels: a list of them, or just one.
+            from_text: whether they were typed as text, so that "7" may stand for the label 7.
 
         Returns:
             The classifier.
         """
         labels = [labels] if np.isscalar(labels) else list(labels)
-        return self._change(lambda model: editing.remove_classes(model, labels, verbose=self.verbose))
+        return self._change(lambda model: editing.remove_classes(model, labels, from_text, self.verbose))
 
-    def rename_classes(self, names: Mapping[Any, Any]) -> Self:
+    def rename_classes(self, names: Mapping[Any, Any], *, from_text: bool = False) -> Self:
         """Renames classes, all at once. Renaming a class onto another merges the two.
 
         Args:
             names: from old labels to new ones.
+            from_text: as for `remove_classes`.
 
         Returns:
             The classifier.
         """
-        return self._change(lambda model: editing.rename_classes(model, names, verbose=self.verbose))
+        return self._change(lambda model: editing.rename_classes(model, names, from_text, self.verbose))
 
     def remove_examples(self, X: Any) -> Self:
         """Removes single examples, under whatever label the model has them. A class that is left empty goes too.
@@ -292,6 +316,47 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         model = self._model
         dataset = _warn_of_problems(X, self.read(X, y, need_labels=True))
         return float(np.average(model.predict(dataset) == model.labels_of(dataset), weights=sample_weight))
+
+    def score_by_class(self, X: Any, y: Any = None) -> ClassScores:
+        """Measures each class's accuracy. Unreadable images are left out, with a warning.
+
+        Args:
+            X: the rows.
+            y: their labels [rows]. It may be left out if `X` has labels.
+
+        Returns:
+            `labels`, `right` and `counts`, each [classes], `accuracy` and `balanced_accuracy`. It prints as a table.
+        """
+        return prediction_tables.score_by_class(self._model, _warn_of_problems(X, self.read(X, y, need_labels=True)))
+
+    def write_predictions(
+        self, X: Any, path: PathLike | None = None, top: int = 1, accept: float | None = None
+    ) -> None:
+        """Writes a CSV of each item's label and probability. An unreadable image gets a row with no label.
+
+        Args:
+            X: the rows.
+            path: the file, or None to print it.
+            top: how many labels to give for each item.
+            accept: if given, as for `is_known`. A stranger's label is then "unknown", and a last column has novelty.
+        """
+        model = self._model
+        if accept is not None:
+            prediction_tables.check_can_say_unknown(model, accept)
+        prediction_tables.write_predictions(model, self._read_for_output(X, path), path, top, accept)
+
+    def write_suggestions(self, X: Any, path: PathLike | None = None, count: int = 10) -> int:
+        """Writes what `suggest` chooses as a CSV. Once its empty column of labels is filled in, `add_classes` takes it.
+
+        Args:
+            X: unlabelled rows. Only images can go back in by their names.
+            path: the file, or None to print it.
+            count: how many to choose, up to 5000.
+
+        Returns:
+            How many were chosen.
+        """
+        return prediction_tables.write_suggestions(self._model, self._read_for_output(X, path), path, count)
 
     def novelty(self, X: Any) -> np.ndarray:
         """Scores how unlike every class each row is.
@@ -384,6 +449,17 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         return model.classes[model.is_base]
 
     @property
+    def takes_unlabelled(self) -> bool:
+        """Whether the method can learn from unlabelled rows. It may be asked before `fit`."""
+        choice = self._choice()
+        return choice.name == "auto" or choice.method_class.means_suffice
+
+    @property
+    def keeps_checkpoints(self) -> bool:
+        """Whether the method saves its training to `checkpoint`. It may be asked before `fit`."""
+        return self._choice().name in VARIANTS
+
+    @property
     def near_copies_(self) -> int:
         """How many labelled rows are near copies of others in their class, and so do not count."""
         return self._model.near_copy_count
@@ -428,14 +504,43 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
 
     @property
     def _model(self) -> Model:
-        check_is_fitted(self)
+        if not self.__sklearn_is_fitted__():
+            from sklearn.exceptions import NotFittedError
+
+            raise NotFittedError("this classifier is not fitted yet; call `fit` or `load` first")
         return self._fitted
 
     def _seed(self) -> int:
         if self.random_state is None or isinstance(self.random_state, np.random.RandomState):
-            return int(check_random_state(self.random_state).randint(2**31))
+            return int((self.random_state or np.random).randint(2**31))
         check_integer("random_state", self.random_state, 0, MAX_SEED)
         return int(self.random_state)
+
+    def _choice(self) -> Choice:
+        return choose_method(self.method, self.recipe, self.episodes)
+
+    def _fit_options(self) -> FitOptions:
+        choice = self._choice()
+        seed = self._seed()
+        parameters = {
+            "method": self.method if isinstance(self.method, str) else spell(choice.name, choice.settings),
+            "random_state": seed if isinstance(self.random_state, Integral) else None,
+            "recipe": self.recipe,
+            "episodes": None if self.episodes is None else int(self.episodes),
+        }
+        return FitOptions(choice, seed, parameters)
+
+    def _read_afresh(self, X: Any, y: Any, need_labels: bool, table: TableOptions) -> Dataset:
+        """Reads data for a new model. A mistake in the settings should not wait for the images to be embedded."""
+        self._choice()
+        choose_device(self.device)
+        return read_data(X, y, backbone_named(self.backbone), self.device, self.verbose, need_labels, table)
+
+    def _read_for_output(self, X: Any, path: PathLike | None) -> Dataset:
+        dataset = _warn_of_problems(X, self.read(X))
+        if path:
+            check_writable(path, dataset)
+        return dataset
 
     def _queries(self, X: Any) -> Dataset:
         dataset = self.read(X)
@@ -455,18 +560,18 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds its tensors on the CPU, so that it loads on a machine with no GPU."""
-        state = {name: value for name, value in super().__getstate__().items() if name != "_lock"}
+        state = {name: value for name, value in vars(self).items() if name != "_lock"}
         if "_fitted" in state:
             state["_fitted"] = state["_fitted"].to(torch.device("cpu"))
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        vars(self).update(state)
         if "_fitted" not in state:
             return
         try:
             device = choose_device(self.device)
-        except InputError:  # It was fitted on a card that this machine lacks.
+        except InputError:  # It was fitted on a GPU that this machine lacks.
             self.device = "auto"
             device = choose_device(self.device)
         self._fitted = self._fitted.to(device)

@@ -1,0 +1,1 @@
+"""The classifier that users and the commands call."""
