@@ -15,23 +15,23 @@ from lowshot.errors import InputError
 
 if TYPE_CHECKING:
     from lowshot.classifier import LowShotClassifier
-    from lowshot.images.features import embed
+    from lowshot.jobs.embed import embed
     from lowshot.jobs.evaluate import evaluate
     from lowshot.orthoshot.training import train_backbone
 
 __all__ = ["InputError", "LowShotClassifier", "embed", "evaluate", "train_backbone"]
-_HOMES = {
+_MODULE_OF = {
     "LowShotClassifier": "lowshot.classifier",
     "evaluate": "lowshot.jobs.evaluate",
-    "embed": "lowshot.images.features",
+    "embed": "lowshot.jobs.embed",
     "train_backbone": "lowshot.orthoshot.training",
 }
 
 
 def __getattr__(name: str) -> Any:
     # Loading torch takes seconds, and `lowshot --help` does not need it.
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
+    if name in _MODULE_OF:
+        return getattr(import_module(_MODULE_OF[name]), name)
     if name == "__version__":
         return import_module("importlib.metadata").version("lowshot")
     if name == "methods":

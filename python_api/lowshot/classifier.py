@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,12 +14,13 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from lowshot.errors import MAX_SEED, InputError, check_integer
-from lowshot.images.features import backbone_named, read_data
+from lowshot.images.encoder import Encoder
 from lowshot.io.atomic import PathLike
 from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.methods.interface import Method, Run
 from lowshot.methods.registry import choose_method, spell
 from lowshot.model import editing, fitting
+from lowshot.model.inputs import read_data
 from lowshot.model.model_file import read_model, write_model
 from lowshot.model.novelty import DEFAULT_ACCEPT
 from lowshot.model.predicting import Model, Predictions
@@ -54,6 +56,8 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         checkpoint: a file that CP-AAN saves its training to, and resumes from if it exists.
         device: "auto", "cpu", "cuda" or "cuda:N".
         verbose: whether to show progress on standard error.
+        white_level: for images of more than 8 bits, the value that stands for white, such as 4095. By default it is
+            taken from the training images. "per-image" scales each image by its own values.
 
     Attributes:
         estimate_: how the model did on held-out rows in `fit`, and which are likeliest to be misfiled.
@@ -82,6 +86,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         checkpoint: PathLike | None = None,
         device: str = "auto",
         verbose: bool = False,
+        white_level: float | str | None = None,
     ) -> None:
         self.method = method
         self.random_state = random_state
@@ -91,6 +96,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         self.checkpoint = checkpoint
         self.device = device
         self.verbose = verbose
+        self.white_level = white_level
 
     def fit(
         self,
@@ -119,7 +125,7 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         device = choose_device(self.device)
         run = Run(self._seed(), self.verbose, self.checkpoint)
         table = TableOptions(label_column, ignore_columns, header)
-        dataset = read_data(X, y, backbone_named(self.backbone), self.device, self.verbose, True, table)
+        dataset = read_data(X, y, Encoder(self.backbone, self.white_level), self.device, self.verbose, True, table)
         options = fitting.fit_options(
             choice,
             run.seed,
@@ -170,7 +176,9 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
             The classifier.
         """
         dataset = _warn_of_problems(X, self.read(X, y, need_labels=True))
-        return self._change(lambda model: editing.add(model, dataset, self.verbose))
+        return self._change(
+            lambda old: editing.add(replace(old, expects=old.expects.after_adding(dataset)), dataset, self.verbose)
+        )
 
     def add_unlabelled(self, X: Any) -> Self:
         """Learns from rows whose classes are not known, which helps classes that have few examples.
@@ -442,6 +450,8 @@ class LowShotClassifier(ClassifierMixin, BaseEstimator):
         if dataset.unreadable:
             first_problem = dataset.problems[-len(dataset.unreadable)]
             raise InputError(f"{first_problem} ({len(dataset.unreadable)} in all)")
+        if dataset.notes and dataset.images is not None and not isinstance(X, Dataset):
+            warnings.warn("\n".join(dataset.notes), stacklevel=3)
         return dataset
 
     def _change(self, edit: Callable[[Model], Model]) -> Self:

@@ -39,16 +39,17 @@ def with_depth(pixels, bits, dtype=np.uint16):
     return np.rint(pixels * ((2**bits - 1) / 255)).astype(dtype)
 
 
+def png_chunk(kind, body):
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+
 def png_of_16_bit_colour(values):
     """Pillow cannot write one."""
-
-    def chunk(kind, body):
-        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
-
     height, width, channels = values.shape
     header = struct.pack(">IIBBBBB", width, height, 16, {3: 2, 4: 6}[channels], 0, 0, 0)
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    chunks = png_chunk(b"IHDR", header) + png_chunk(b"IDAT", zlib.compress(rows)) + png_chunk(b"IEND", b"")
+    return b"\x89PNG\r\n\x1a\n" + chunks
 
 
 def tiff_directory(entries, order="<"):
@@ -225,6 +226,17 @@ def test_a_jpeg_may_pass_pillows_limit_of_size_but_not_ours(monkeypatch):
     monkeypatch.setattr(formats, "MAX_JPEG_PIXELS", 100)
     with pytest.raises(InputError, match="more than 100 pixels"):
         pixels_of(jpeg[:1000])
+
+
+def test_a_heic_may_pass_pillows_limit_of_size_but_not_ours(monkeypatch):
+    heic = saved(NOISE, "HEIF")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    monkeypatch.setattr(formats, "MAX_PIXELS", 1000)
+    assert pixels_of(heic).shape == (32, 32, 3)
+    assert formats.MAX_HEIC_PIXELS > 16320 * 12240
+    monkeypatch.setattr(formats, "MAX_HEIC_PIXELS", 100)
+    with pytest.raises(InputError, match="more than 100 pixels"):
+        pixels_of(heic)
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"])

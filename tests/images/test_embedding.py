@@ -66,10 +66,10 @@ def test_each_file_is_read_once_and_named_by_its_digest(photo_folder, backbone):
 
 
 def test_the_cache_records_its_origin_and_serves_no_other(photo_folder, backbone, monkeypatch):
-    data = embed(photo_folder, backbone)
+    embed(photo_folder, backbone)
     with contextlib.closing(sqlite3.connect(cache_files()[0])) as database:
         ((recorded,),) = database.execute("select json from origins")
-    assert json.loads(recorded) == data.origin | {"precision": "float32"}
+    assert json.loads(recorded) == backbone.origin | {"precision": "float32"}
     for change in ({"size": 20}, {"interpolation": "bilinear"}, {"mirror": not backbone.preprocessing.mirror}):
         other = replace(backbone, preprocessing=replace(backbone.preprocessing, **change))
         assert embed(photo_folder, other).computed == 15

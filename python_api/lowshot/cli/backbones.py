@@ -18,14 +18,14 @@ def embed(
     if output.suffix.lower() != ".npz":
         raise InputError(f"{output}: the name must end in .npz")
 
-    from lowshot.images import features
+    import lowshot
     from lowshot.io.sources import open_images
 
     found = open_images(images)
     check_keeps_inputs(output, found)
     if found.labels is not None and "" in (labels := found.labels.tolist()):
         raise InputError(f"{images}: {found.items[labels.index('')]} has no class, and other images do")
-    data = features.embed(found, backbone, device=device, verbose=not quiet).reported()
+    data = lowshot.embed(found, backbone, device=device, verbose=not quiet).reported()
     data.save(output)
     print(f"Wrote {output}: {len(data.features)} images, {data.features.shape[1]} dimensions.")
 

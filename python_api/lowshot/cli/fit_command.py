@@ -50,13 +50,13 @@ def fit(
     if report:
         check_writable(report, output, *inputs)
 
-    from lowshot.images.features import backbone_named, read_data
+    from lowshot.images.encoder import Encoder
     from lowshot.io.dataset import TableOptions
     from lowshot.methods.cpaan.hyperparameters import VARIANTS
     from lowshot.methods.interface import Run
     from lowshot.methods.registry import choose_method
     from lowshot.model import editing, fitting
-    from lowshot.model.inputs import ExpectedInput
+    from lowshot.model.inputs import ExpectedInput, read_data
     from lowshot.model.model_file import write_model
     from lowshot.reports.fit_summary import FitSummary
     from lowshot.runtime.devices import choose_device
@@ -67,7 +67,7 @@ def fit(
         editing.check_takes_unlabelled(choice.name, choice.method_class)
     verbose = not quiet
     table = TableOptions(label_column, ignore_columns, header)
-    dataset = read_data(data, labels, backbone_named(backbone), device, verbose, True, table).reported()
+    dataset = read_data(data, labels, Encoder(backbone), device, verbose, True, table).reported()
     pile = ExpectedInput.of(dataset).read_unlabelled(unlabelled, device, verbose, header) if unlabelled else None
     for path in (output, report):
         check_keeps_inputs(path, dataset, *([pile] if pile else []))

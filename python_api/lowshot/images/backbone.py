@@ -116,7 +116,7 @@ class Backbone:
 
     @classmethod
     def from_origin(cls, origin: dict[str, Any] | None) -> "Backbone | None":
-        """The backbone that made some features. Nothing is downloaded until it is used.
+        """Finds the backbone that made some features. Nothing is downloaded until it is used.
 
         Args:
             origin: the features' origin, or None if it is not known.
@@ -150,10 +150,10 @@ class Backbone:
     def network(self) -> nn.Module:
         """The network in evaluation mode. It is built when first needed, so cached features need no timm or hub."""
         with standard_torch_state():
-            network = self._held_network() if self.weights else self._published_network()
+            network = self._network_from_own_weights() if self.weights else self._network_from_hub()
             return network.eval()
 
-    def _held_network(self) -> nn.Module:
+    def _network_from_own_weights(self) -> nn.Module:
         if self.name in NETWORKS:
             with seeded(0):
                 network = NETWORKS[self.name]()
@@ -168,7 +168,7 @@ class Backbone:
             raise InputError(f"the saved weights do not fit backbone {self.name!r}") from error
         return network
 
-    def _published_network(self) -> nn.Module:
+    def _network_from_hub(self) -> nn.Module:
         from lowshot.images import timm_models
 
         network = timm_models.load_published(self.name, self.revision).network
@@ -191,7 +191,7 @@ class Backbone:
 
 
 def _split_options(spec: str) -> tuple[str, int | None, str | None]:
-    """`name@revision@size` as its name, size and revision. Only a repository on the hub can have a revision."""
+    """Splits `name@revision@size` into name, size and revision. Only a repository on the hub can have a revision."""
     if Path(spec).is_dir():
         return spec, None, None
     name, separator, size = spec.rpartition("@")
@@ -245,7 +245,7 @@ def _from_repository(repository: str, size: int | None, revision: str | None) ->
 
 
 def _check_runs(backbone: Backbone, spec: str) -> None:
-    """Many networks have a smallest size, or take one channel, and only running them tells."""
+    """Refuses a network that needs larger images, or takes one channel. Only running it can tell."""
     network = backbone.network
     size = backbone.preprocessing.size
     try:

@@ -1,4 +1,4 @@
-"""Features that were computed before, by the content of the image."""
+"""Keeps the features and the brightness of images between runs, under the digest of each image's content."""
 
 import hashlib
 import json
@@ -15,22 +15,24 @@ import numpy as np
 
 from lowshot.images.decoding import decodes_as_in_cache_format_1
 from lowshot.images.origin import deciding_facts
+from lowshot.images.pixel_values import Brightness
 
-# It rises whenever an image may be decoded to other pixels than before.
+# This number rises whenever an image may be decoded to other pixels than before.
 FORMAT = 2
 _FORMAT_1_PREPROCESSING = ("size", "crop", "mean", "std")
 _FORMAT_1_BEHAVIOUR = {"interpolation": "bicubic", "crop_mode": "center", "mirror": False}
-_STORED_TYPE = "<f4"
+# The number in this name rises whenever `measure_brightness` changes.
+_BRIGHTNESS_FILE = "brightness-1.sqlite"
 _WAIT_SECONDS = 30
 
 
 def digest(data: bytes | np.ndarray) -> bytes:
-    """The SHA-256 of a file's bytes, or of an array's shape and values."""
+    """Returns the SHA-256 of a file's bytes, or of an array's shape and values."""
     return hashlib.sha256(data if isinstance(data, bytes) else str(data.shape).encode() + data.tobytes()).digest()
 
 
-def cache_folder() -> Path | None:
-    """Where features are kept, or None if the cache is off."""
+def _cache_folder() -> Path | None:
+    """Returns the cache's folder, or None if the cache is off."""
     chosen = os.environ.get("LOWSHOT_CACHE")
     if chosen == "off":
         return None
@@ -42,23 +44,24 @@ def _file_name(version: int, facts: dict[str, Any]) -> str:
 
 
 def _format_1_name(origin: dict[str, Any]) -> str | None:
-    """The file in which format 1 kept this backbone's features, unless it ran the backbone in another way."""
+    """Names the file in which format 1 kept this backbone's features, unless it ran the backbone in another way."""
     preprocessing = origin["preprocessing"]
     old_preprocessing = {name: preprocessing[name] for name in _FORMAT_1_PREPROCESSING}
-    # With some versions of timm, it changed Swin's windows.
+    # With some versions of timm, format 1 changed Swin's windows.
     if preprocessing != old_preprocessing | _FORMAT_1_BEHAVIOUR or origin["model_args"] or "swin" in origin["name"]:
         return None
     return _file_name(1, {"name": origin["name"], "preprocessing": old_preprocessing, "checksum": origin["checksum"]})
 
 
 class _Database:
-    """One SQLite file, shared by threads. Its transactions survive a kill, a full disk and other runs beside it.
+    """One SQLite file of vectors, shared by threads. It survives a kill, a full disk and other runs beside it.
 
     After any error it warns, and then acts as if it were empty.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, stored_type: str = "<f4") -> None:
         self.path = path
+        self.stored_type = stored_type
         self.lock = threading.Lock()
         self.connection: sqlite3.Connection | None = None
         with self._guarded():
@@ -83,16 +86,17 @@ class _Database:
         with self._guarded():
             if self.connection:
                 row = self.connection.execute("select vector from features where image = ?", (key,)).fetchone()
-        return np.frombuffer(row[0], _STORED_TYPE) if row else None
+        return np.frombuffer(row[0], self.stored_type) if row else None
 
-    def put(self, vectors: Mapping[bytes, np.ndarray], origin: str) -> None:
-        rows = [(key, vector.astype(_STORED_TYPE).tobytes()) for key, vector in vectors.items()]
+    def put(self, vectors: Mapping[bytes, np.ndarray], origin: str | None = None) -> None:
+        rows = [(key, vector.astype(self.stored_type).tobytes()) for key, vector in vectors.items()]
         with self._guarded():
             if self.connection:
                 with self.connection:
                     self.connection.executemany("insert or replace into features values (?, ?)", rows)
-                    self.connection.execute("create table if not exists origins (json text primary key)")
-                    self.connection.execute("insert or ignore into origins values (?)", (origin,))
+                    if origin:
+                        self.connection.execute("create table if not exists origins (json text primary key)")
+                        self.connection.execute("insert or ignore into origins values (?)", (origin,))
 
     def close(self) -> None:
         if self.connection:
@@ -101,25 +105,29 @@ class _Database:
 
 
 class FeatureCache:
-    """The features of one backbone at one precision. Several threads may read it at once.
+    """The features of one backbone at one precision and white level. Several threads may read it at once.
 
     Args:
         origin: the backbone's.
         precision: the name of the type that the network computes in.
+        white_level: each level has a file of its own. None is for 8-bit images, and for deep ones scaled alone.
     """
 
-    def __init__(self, origin: dict[str, Any], precision: str) -> None:
-        self._origin = json.dumps(origin | {"precision": precision})
+    def __init__(self, origin: dict[str, Any], precision: str, white_level: float | None) -> None:
+        settings: dict[str, Any] = {"precision": precision}
+        if white_level is not None:
+            settings["white_level"] = white_level
+        self._origin = json.dumps(origin | settings)
         self._database: _Database | None = None
         self._format_1_database: _Database | None = None
-        if folder := cache_folder():
-            self._database = _Database(folder / _file_name(FORMAT, deciding_facts(origin) | {"precision": precision}))
-            old_name = _format_1_name(origin)
+        if folder := _cache_folder():
+            self._database = _Database(folder / _file_name(FORMAT, deciding_facts(origin) | settings))
+            old_name = _format_1_name(origin) if white_level is None else None
             if old_name and self._database.connection and (folder / old_name).is_file():
                 self._format_1_database = _Database(folder / old_name)
 
     def get(self, key: bytes, data: bytes | np.ndarray) -> np.ndarray | None:
-        """An image's features [D], or None, given its `digest` and its content."""
+        """Returns an image's features [D], or None, given its `digest` and its content."""
         vector = self._database.get(key) if self._database else None
         if vector is None and self._format_1_database:
             vector = self._format_1_database.get(key)
@@ -137,3 +145,26 @@ class FeatureCache:
         for database in (self._database, self._format_1_database):
             if database:
                 database.close()
+
+
+class BrightnessCache:
+    """The brightness of deep files, which is the same for every backbone. Several threads may read it at once."""
+
+    def __init__(self) -> None:
+        folder = _cache_folder()
+        self._database = _Database(folder / _BRIGHTNESS_FILE, stored_type="<f8") if folder else None
+
+    def get(self, key: bytes) -> Brightness | None:
+        """Returns the brightness of the file whose `digest` is `key`, or None if it has not been measured."""
+        vector = self._database.get(key) if self._database else None
+        return None if vector is None else Brightness(*vector.tolist())
+
+    def put(self, measured: Mapping[bytes, Brightness]) -> None:
+        """Keeps each brightness under its file's `digest`."""
+        if self._database and measured:
+            self._database.put({key: np.array(brightness) for key, brightness in measured.items()})
+
+    def close(self) -> None:
+        """Closes the file. No thread may still be reading."""
+        if self._database:
+            self._database.close()

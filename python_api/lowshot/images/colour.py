@@ -18,6 +18,7 @@ _TEST_COLOURS = np.array([list(product((0, 16, 64, 128, 192, 255), repeat=3))], 
 
 @lru_cache(maxsize=16)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Builds the transform from a profile to sRGB. Returns None if the profile is unusable or changes nothing."""
     try:
         transform = ImageCms.buildTransform(
             io.BytesIO(profile),
@@ -34,7 +35,7 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 def srgb_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
-    """What converts an image's colours to sRGB. It needs only the image's header.
+    """Returns the transform of an image's colours to sRGB. It needs only the image's header.
 
     Args:
         image: any image.

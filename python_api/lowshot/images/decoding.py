@@ -12,12 +12,15 @@ import numpy as np
 
 from lowshot.errors import InputError, images_extra
 from lowshot.images.colour import srgb_transform
-from lowshot.images.formats import has_16_bit_colour, read_header, read_pixels
+from lowshot.images.formats import is_deep_file, is_deep_grey, read_deep_values, read_header, read_pixels
 from lowshot.images.pixel_values import to_8_bits
 from lowshot.images.preprocessing import Preprocessing
 
 with images_extra():
     from PIL import ExifTags, Image, ImageCms
+
+# An image is a file, a file's bytes, a PIL image, or an array [height, width] or [height, width, channels].
+Source = Path | bytes | Image.Image | np.ndarray
 
 MAX_BYTES = 1 << 30
 # JPEG's own reduction is coarse, so it leaves the last factor of two to the backbone's filter.
@@ -37,6 +40,7 @@ _pil_image_lock = threading.Lock()
 
 @contextmanager
 def _naming_damage() -> Iterator[None]:
+    """Turns any error of a decoder into an InputError that says that the image is damaged."""
     try:
         yield
     except InputError:
@@ -45,31 +49,52 @@ def _naming_damage() -> Iterator[None]:
         raise InputError(f"is damaged ({' '.join(str(error).split()) or type(error).__name__})") from error
 
 
-def _read_file(path: Path) -> bytes:
+def read_if_file(source: Source) -> bytes | Image.Image | np.ndarray:
+    """Returns a file's bytes, and an image that is in memory as it is."""
+    if not isinstance(source, Path):
+        return source
     try:
-        if not path.is_file():
+        if not source.is_file():
             raise InputError("no such file")
-        if path.stat().st_size > MAX_BYTES:
+        if source.stat().st_size > MAX_BYTES:
             raise InputError(f"is larger than {MAX_BYTES:,} bytes")
-        return path.read_bytes()
+        return source.read_bytes()
     except OSError as error:
         raise InputError(error.strerror) from error
 
 
-def _array_pixels(array: np.ndarray) -> np.ndarray:
+def _checked_array(array: np.ndarray) -> np.ndarray:
+    """Returns an image as [height, width] if it is grey, or else as [height, width, channels]."""
     if array.shape[2:] == (1,):
         array = array[..., 0]
     if array.ndim < 2 or array.shape[2:] not in ((), (2,), (3,), (4,)) or not array.size:
         raise InputError(f"must have shape (height, width) with 1 to 4 channels last, got {array.shape}")
-    return to_8_bits(array)
+    return array
 
 
-def _is_deep_grey(image: Image.Image) -> bool:
-    return image.mode.startswith(("I", "F"))
+def is_deep(image: bytes | Image.Image | np.ndarray) -> bool:
+    """Whether an image holds floats, or integers of more than 8 bits. It is not decoded."""
+    if isinstance(image, np.ndarray):
+        return image.dtype != np.uint8 and image.dtype != bool
+    if isinstance(image, Image.Image):
+        return is_deep_grey(image)
+    with _naming_damage():
+        return is_deep_file(bytes(image))
+
+
+def deep_values(image: bytes | Image.Image | np.ndarray) -> np.ndarray:
+    """Returns the values of a deep image before any scaling, as [height, width] or [height, width, channels]."""
+    if isinstance(image, np.ndarray):
+        return _checked_array(image)
+    with _naming_damage():
+        if isinstance(image, Image.Image):
+            with _pil_image_lock:
+                return _checked_array(np.asarray(image))
+        return read_deep_values(image)
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's `exif_transpose` also rewrites the other tags, and fails on any that is of an unusual type."""
+    """Turns an image by its EXIF orientation. Pillow's `exif_transpose` would fail on any tag of an unusual type."""
     if not image.info:
         return image
     try:
@@ -79,12 +104,12 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _plain(image: Image.Image) -> tuple[Image.Image, ImageCms.ImageCmsTransform | None]:
-    """The image upright, opaque and in 8 bits, and the transform that its colours still need."""
+def _flattened(image: Image.Image, white_level: float | None) -> tuple[Image.Image, ImageCms.ImageCmsTransform | None]:
+    """Returns the image upright, opaque and in 8 bits, and the transform that its colours still need."""
     transform = srgb_transform(image)
     image = _upright(image)
-    if _is_deep_grey(image):
-        image = Image.fromarray(to_8_bits(np.asarray(image)))
+    if is_deep_grey(image):
+        image = Image.fromarray(to_8_bits(np.asarray(image), white_level))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     mode = transform.input_mode if transform else "L" if image.mode == "L" else "RGB"
@@ -97,12 +122,14 @@ def _in_srgb(image: Image.Image, transform: ImageCms.ImageCmsTransform | None) -
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _load(data: bytes | np.ndarray, min_side: int | None = None) -> Image.Image:
-    return Image.fromarray(_array_pixels(data)) if isinstance(data, np.ndarray) else read_pixels(data, min_side)
+def _load(data: bytes | np.ndarray, min_side: int | None, white_level: float | None) -> Image.Image:
+    if isinstance(data, np.ndarray):
+        return Image.fromarray(to_8_bits(_checked_array(data), white_level))
+    return read_pixels(data, min_side, white_level)
 
 
 def _resized(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
-    """The part that the network sees, at its scale. It is square unless a border is to be added."""
+    """Returns the part that the network sees, at its scale. It is square unless a border is to be added."""
     if image.size == (preprocessing.size, preprocessing.size) and preprocessing.crop == 1:
         return image
     side = max(image.size) if preprocessing.crop_mode == "border" else min(image.size)
@@ -122,6 +149,7 @@ def _resized(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
 
 
 def _with_border(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    """Pads an image to the backbone's square, in the colour that normalisation turns into zero."""
     size = preprocessing.size
     if image.size == (size, size):
         return image
@@ -130,11 +158,12 @@ def _with_border(image: Image.Image, preprocessing: Preprocessing) -> Image.Imag
     return square
 
 
-def content(source: Path | bytes | Image.Image | np.ndarray) -> bytes | np.ndarray:
+def content(source: Source, white_level: float | None = None) -> bytes | np.ndarray:
     """Reads an image once, into the form that is hashed and decoded.
 
     Args:
         source: a file, a file's bytes, a PIL image, or an array [height, width] or [height, width, channels].
+        white_level: the value of a deep image that stands for white. None scales it by its own values.
 
     Returns:
         A file's bytes, or else uint8 pixels.
@@ -142,20 +171,19 @@ def content(source: Path | bytes | Image.Image | np.ndarray) -> bytes | np.ndarr
     Raises:
         InputError: if it cannot be read. The message gives the cause, and the caller adds the image's name.
     """
-    if isinstance(source, Path):
-        return _read_file(source)
-    if isinstance(source, np.ndarray):
-        return _array_pixels(source)
-    if isinstance(source, Image.Image):
+    image = read_if_file(source)
+    if isinstance(image, np.ndarray):
+        return to_8_bits(_checked_array(image), white_level)
+    if isinstance(image, Image.Image):
         with _naming_damage():
             with _pil_image_lock:
-                source.load()
-            return _array_pixels(np.asarray(_in_srgb(*_plain(source))))
-    return bytes(source)
+                image.load()
+            return _checked_array(np.asarray(_in_srgb(*_flattened(image, white_level))))
+    return bytes(image)
 
 
 def open_image(data: bytes | np.ndarray) -> Image.Image:
-    """Decodes a whole image.
+    """Decodes a whole image. A deep one is scaled by its own values.
 
     Args:
         data: what `content` returned.
@@ -164,15 +192,16 @@ def open_image(data: bytes | np.ndarray) -> Image.Image:
         The image in mode RGB, upright and in sRGB. Transparent parts are white.
     """
     with _naming_damage():
-        return _in_srgb(*_plain(_load(data)))
+        return _in_srgb(*_flattened(_load(data, None, None), None))
 
 
-def decode(data: bytes | np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+def decode(data: bytes | np.ndarray, preprocessing: Preprocessing, white_level: float | None = None) -> np.ndarray:
     """Decodes an image to the square that a backbone sees.
 
     Args:
         data: what `content` returned.
         preprocessing: the size, the crop and the filter.
+        white_level: the same as was given to `content`.
 
     Returns:
         uint8 [size, size, 3], upright and in sRGB. Transparent parts are white.
@@ -186,7 +215,7 @@ def decode(data: bytes | np.ndarray, preprocessing: Preprocessing) -> np.ndarray
     """
     min_side = _DRAFT_MARGIN * round(preprocessing.size / preprocessing.crop)
     with _naming_damage():
-        image, transform = _plain(_load(data, min_side))
+        image, transform = _flattened(_load(data, min_side, white_level), white_level)
         # Colours are converted last, when there are few pixels left.
         image = _in_srgb(_resized(image, preprocessing), transform)
     return np.asarray(_with_border(image, preprocessing))
@@ -201,5 +230,4 @@ def decodes_as_in_cache_format_1(data: bytes | np.ndarray) -> bool:
     if isinstance(data, np.ndarray):
         return True
     with _naming_damage():
-        header = read_header(data)
-        return not (_is_deep_grey(header) or has_16_bit_colour(header) or srgb_transform(header))
+        return not (is_deep_file(data) or srgb_transform(read_header(data)))

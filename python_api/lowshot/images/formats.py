@@ -16,9 +16,14 @@ with images_extra():
 MAX_PIXELS = 170_000_000
 # A JPEG is decoded at up to an eighth of its size, so it may be larger.
 MAX_JPEG_PIXELS = 420_000_000
+# Phones save HEICs of 200 megapixels.
+MAX_HEIC_PIXELS = 250_000_000
 # Pillow hands some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF")
 _JPEG_START = b"\xff\xd8\xff"
+_PNG_START = b"\x89PNG"
+_PNG_DEPTH_BYTE = slice(24, 25)
+_TIFF_AND_PPM_STARTS = (b"II", b"MM", b"P")
 _JPEG_END = b"\xff\xd9"
 _JPEG_FILLER = bytes(range(1, 255)) * 4  # It holds no marker.
 _MAX_PNG_METADATA_BYTES = 32 << 20
@@ -33,8 +38,14 @@ pillow_heif.register_heif_opener()
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, _MAX_PNG_METADATA_BYTES)
 
 
+def _is_heic(data: bytes) -> bool:
+    """Whether a file is a HEIC. An AVIF may start in the same way, but then lists its own brand next."""
+    is_heif = data[4:8] == b"ftyp" and pillow_heif.get_file_mimetype(data).startswith("image/hei")
+    return is_heif and b"avif" not in data[:32]
+
+
 def _open_jpeg(data: bytes) -> ImageFile.ImageFile:
-    """Pillow's limit is below a phone's 200 megapixels. It is the process's, so only the header is spared it."""
+    """Opens a JPEG of any size. Pillow's limit holds for the whole process, so it is lifted only for the header."""
     with _pillow_limit_lock:
         limit = Image.MAX_IMAGE_PIXELS
         Image.MAX_IMAGE_PIXELS = None
@@ -49,33 +60,55 @@ def read_header(data: bytes) -> ImageFile.ImageFile:
     try:
         if data.startswith(_JPEG_START):
             image = _open_jpeg(data)
+        elif _is_heic(data):
+            # `Image.open` would apply Pillow's limit of size.
+            image = pillow_heif.HeifImageFile(io.BytesIO(data))
         else:
             image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
     except Image.DecompressionBombError as error:
         raise InputError(f"has more than {MAX_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
         raise InputError(f"is not one of {', '.join(_FORMATS)}" if data else "is empty") from error
-    limit = MAX_JPEG_PIXELS if image.format == "JPEG" else MAX_PIXELS
+    limit = {"JPEG": MAX_JPEG_PIXELS, "HEIF": MAX_HEIC_PIXELS}.get(image.format or "", MAX_PIXELS)
     if image.width * image.height > limit:
         raise InputError(f"has more than {limit:,} pixels")
     return image
 
 
 def _raw_mode(tile: tuple) -> str:
-    """How a part of the file stores its pixels, such as "RGB;16B"."""
+    """Returns how a part of the file stores its pixels, such as "RGB;16B"."""
     arguments = tile[3]
     return str(arguments[0] if isinstance(arguments, tuple) else arguments)
 
 
-def has_16_bit_colour(header: ImageFile.ImageFile) -> bool:
+def is_deep_grey(image: Image.Image) -> bool:
+    """Whether Pillow holds an image as floats, or as integers of more than 8 bits."""
+    return image.mode.startswith(("I", "F"))
+
+
+def _has_16_bit_colour(header: ImageFile.ImageFile) -> bool:
     """Whether an image from `read_header` has 16 bits for each colour, of which Pillow keeps only the high byte."""
     tiles = header.tile
     return bool(tiles) and header.mode in ("RGB", "RGBA") and _raw_mode(tiles[0])[-3:] in _OTHER_BYTE_ORDER
 
 
+def is_deep_file(data: bytes) -> bool:
+    """Whether a file decodes to more than 8 bits. For speed, its first bytes decide where they can."""
+    if data.startswith(_PNG_START):
+        return data[_PNG_DEPTH_BYTE] == bytes([16])
+    if not data.startswith(_TIFF_AND_PPM_STARTS):
+        return False
+    header = read_header(data)
+    return is_deep_grey(header) or _has_16_bit_colour(header)
+
+
 def _low_bytes(data: bytes) -> np.ndarray:
-    """Pillow keeps the low bytes instead if it is told that the file has the other byte order."""
+    """Returns the low bytes of 16-bit colours, which Pillow keeps if it is told that the byte order is the other."""
     image = read_header(data)
+    if _raw_mode(image.tile[0]) == "LA;16B":
+        # Pillow knows no other order for grey with alpha, so each pixel's four bytes are read as they lie.
+        image.tile = [tile._replace(args="RGBA") for tile in image.tile]
+        return np.asarray(image)[..., [1, 1, 1, 3]]
     for index, tile in enumerate(image.tile):
         raw_mode = _raw_mode(tile)
         swapped = raw_mode[:-3] + _OTHER_BYTE_ORDER[raw_mode[-3:]]
@@ -84,14 +117,26 @@ def _low_bytes(data: bytes) -> np.ndarray:
     return np.asarray(image)
 
 
-def _read_16_bit_colour(image: Image.Image, data: bytes) -> Image.Image:
+def _with_low_bytes(high_bytes: np.ndarray, data: bytes) -> np.ndarray:
+    return high_bytes.astype(np.uint16) << 8 | _low_bytes(data)
+
+
+def read_deep_values(data: bytes) -> np.ndarray:
+    """Decodes a deep file to its own values, [height, width] or [height, width, channels]."""
+    image = read_header(data)
+    return _with_low_bytes(np.asarray(image), data) if _has_16_bit_colour(image) else np.asarray(image)
+
+
+def _read_16_bit_colour(image: Image.Image, data: bytes, white_level: float | None) -> Image.Image:
+    """Returns `image` with its colours scaled to 8 bits. They are pasted into it, so that it keeps its metadata."""
     pixels = np.array(image)
-    if pixels[..., :3].max() < _DIM_HIGH_BYTE:
-        values = pixels.astype(np.uint16) << 8 | _low_bytes(data)
-        pixels[..., :3] = to_8_bits(values[..., :3])
-        if image.mode == "RGBA":  # Alpha may have another depth than the colours.
-            pixels[..., 3] = to_8_bits(values[..., 3])
-        image.paste(Image.fromarray(pixels))
+    if white_level is None and pixels[..., :3].max() >= _DIM_HIGH_BYTE:
+        return image
+    values = _with_low_bytes(pixels, data)
+    pixels[..., :3] = to_8_bits(values[..., :3], white_level)
+    if image.mode == "RGBA":  # Alpha may have another depth than the colours.
+        pixels[..., 3] = to_8_bits(values[..., 3])
+    image.paste(Image.fromarray(pixels))
     return image
 
 
@@ -106,17 +151,18 @@ def _read_jpeg(data: bytes, min_side: int | None) -> Image.Image:
 
 
 def _lacks_only_its_end(jpeg: bytes) -> bool:
-    """A decoder skips what follows a complete picture, but draws what follows half of one."""
+    """Whether a JPEG has all its pixels. If so, the decoder skips any bytes that are added; otherwise it draws them."""
     ended = _read_jpeg(jpeg + _JPEG_END, None).tobytes()
     return ended == _read_jpeg(jpeg + _JPEG_FILLER + _JPEG_END, None).tobytes()
 
 
-def read_pixels(data: bytes, min_side: int | None) -> Image.Image:
+def read_pixels(data: bytes, min_side: int | None, white_level: float | None) -> Image.Image:
     """Decodes a file's first frame. Pillow's errors for a damaged file pass through.
 
     Args:
         data: the file's bytes.
         min_side: lets a JPEG come back smaller, with no side below this, since that is much quicker.
+        white_level: for 16-bit colour, which Pillow can hold only in 8 bits. None scales it by its own values.
 
     Returns:
         The image in the file's own mode and orientation, with its metadata.
@@ -130,7 +176,7 @@ def read_pixels(data: bytes, min_side: int | None) -> Image.Image:
                 raise
             return _read_jpeg(unended + _JPEG_END, min_side)
     image = read_header(data)
-    if has_16_bit_colour(image):
-        return _read_16_bit_colour(image, data)
+    if _has_16_bit_colour(image):
+        return _read_16_bit_colour(image, data, white_level)
     image.load()
     return image

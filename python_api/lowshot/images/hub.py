@@ -20,8 +20,8 @@ class HubFile(NamedTuple):
     revision: str
 
 
-def _in_snapshot(path: str, name: str) -> HubFile:
-    """The cache keeps a file as snapshots/COMMIT/NAME."""
+def _with_revision(path: str, name: str) -> HubFile:
+    """Reads a cached file's revision from its path, which ends in snapshots/COMMIT/NAME."""
     return HubFile(Path(path), Path(path).parents[name.count("/")].name)
 
 
@@ -42,12 +42,12 @@ def fetch(repository: str, names: Sequence[str], revision: str | None = None) ->
     for name in names:
         path = try_to_load_from_cache(repository, name, revision=revision)
         if isinstance(path, str):
-            return _in_snapshot(path, name)
+            return _with_revision(path, name)
     for name in names:
         try:
             # This asks once, whereas a download with no network tries again for a minute.
             get_hf_file_metadata(hf_hub_url(repository, name, revision=revision), timeout=_ANSWER_SECONDS)
-            return _in_snapshot(hf_hub_download(repository, name, revision=revision), name)
+            return _with_revision(hf_hub_download(repository, name, revision=revision), name)
         except RevisionNotFoundError as error:
             raise InputError(f"the hub has no revision {revision} of {repository}") from error
         except RepositoryNotFoundError as error:
@@ -63,5 +63,5 @@ def fetch(repository: str, names: Sequence[str], revision: str | None = None) ->
 
 
 def first_line(error: Exception) -> str:
-    """The start of a library's message, short enough to quote in one of ours."""
+    """Returns the start of a library's message, short enough to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:150] or type(error).__name__

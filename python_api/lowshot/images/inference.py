@@ -17,20 +17,20 @@ from lowshot.images.networks import unit_vector_layer
 from lowshot.images.preprocessing import Preprocessing, normaliser
 
 PRECISIONS = ("auto", "float32", "float16", "bfloat16")
-# Pixels in one pass through a network. On a CPU they are few, so that the work divides evenly among the cores.
+# A batch has this many pixels. On a CPU they are few, so that the work divides evenly among the cores.
 _BATCH_PIXELS = {"cpu": 1 << 17, "cuda": 1 << 23}
 
-# For each network, its copies by device and precision. They last as long as it does.
+# Each network's copies are kept by device and precision, for as long as the network exists.
 _prepared_copies: WeakKeyDictionary[nn.Module, dict[tuple[torch.device, str], nn.Module]] = WeakKeyDictionary()
 
 
 def batch_size(preprocessing: Preprocessing, device: torch.device) -> int:
-    """How many images go through a network at once."""
+    """Returns how many images go through a network at once."""
     return max(1, _BATCH_PIXELS[device.type] // preprocessing.size**2)
 
 
 def choose_precision(backbone: Backbone, device: torch.device) -> str:
-    """The name of the type in which to multiply. The variable LOWSHOT_PRECISION overrides it."""
+    """Returns the name of the type in which to multiply. The variable LOWSHOT_PRECISION overrides it."""
     chosen = os.environ.get("LOWSHOT_PRECISION") or "auto"
     check_choice("LOWSHOT_PRECISION", chosen, PRECISIONS)
     if chosen != "auto":
@@ -43,8 +43,8 @@ def choose_precision(backbone: Backbone, device: torch.device) -> str:
     return "bfloat16" if has_bfloat16 and backbone.name == DEFAULT_NETWORK else "float32"
 
 
-def _prepared(network: nn.Module, device: torch.device, precision: str) -> nn.Module:
-    """A copy for inference, which shares each weight that needs no change. The original is left as it is."""
+def _inference_copy(network: nn.Module, device: torch.device, precision: str) -> nn.Module:
+    """Returns a copy of a network on a device and at a precision. It shares each weight that needs no change."""
     copies = _prepared_copies.setdefault(network, {})
     if (device, precision) not in copies:
         shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in network.parameters()}
@@ -101,10 +101,10 @@ class Inference:
         self._backbone = backbone
         self._device = device
         self._precision = precision
-        self._network = _prepared(backbone.network, device, precision)
+        self._network = _inference_copy(backbone.network, device, precision)
 
     def __call__(self, images: Sequence[np.ndarray]) -> np.ndarray:
-        """The float32 features [n, D] of uint8 images [size, size, 3]."""
+        """Returns the float32 features [n, D] of uint8 images [size, size, 3]."""
         device = self._device
         preprocessing = self._backbone.preprocessing
         pixels = torch.empty((len(images), *images[0].shape), dtype=torch.uint8, pin_memory=device.type == "cuda")
@@ -117,7 +117,7 @@ class Inference:
             # float16 ends at 65,504, which some networks pass on some images.
             overflowed = ~np.isfinite(features).all(1)
             if overflowed.any():
-                in_float32 = _prepared(self._backbone.network, device, "float32")
+                in_float32 = _inference_copy(self._backbone.network, device, "float32")
                 features[overflowed] = run_network(in_float32, pixels[overflowed], preprocessing, device)
         if not np.isfinite(features).all():
             raise InputError(f"backbone {self._backbone.name!r} gives features that are not finite")

@@ -51,7 +51,7 @@ class _LeanBlock(nn.Module):
             layer.weight = nn.Parameter(layer.weight.T.contiguous().T, requires_grad=False)
 
     def attend(self, tokens: Tensor) -> Tensor:
-        """The heads' outputs, side by side, for each token that is to be updated."""
+        """Returns the heads' outputs, side by side, for each token that is to be updated."""
         queries, keys, values = self.qkv(tokens).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         return F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2)
 
@@ -67,7 +67,8 @@ class _ClassTokenBlock(_LeanBlock):
     """The last block, of whose output only the class token is read."""
 
     def attend(self, tokens: Tensor) -> Tensor:
-        """With one query, it is cheaper to apply the keys' weights to it, and the values' after the average."""
+        """Returns the heads' outputs for the class token alone, [n, 1, D]."""
+        # With one query, it is cheaper to apply the keys' weights to it, and the values' weights after the average.
         query_weight, key_weight, value_weight = self.qkv.weight.unflatten(0, (3, self.heads, -1))
         # The keys' bias adds the same to every score, so the softmax removes it.
         query_bias, _, value_bias = self.qkv.bias.unflatten(0, (3, self.heads, -1))
@@ -80,7 +81,7 @@ class _ClassTokenBlock(_LeanBlock):
 
 
 def _is_plain(block: Any) -> bool:
-    """Subclasses, further norms and gates all compute other things."""
+    """Whether `_LeanBlock` computes the same as this block. Subclasses, further norms and gates would not."""
     return (
         type(block) is Block
         and type(block.attn) is Attention

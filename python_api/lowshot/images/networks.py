@@ -60,7 +60,7 @@ class UnitVector(nn.Module):
 
 
 def _make_room_for_centre(layer: UnitVector, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """torch loads nothing into a buffer that is None."""
+    """Creates the buffer for a saved centre, since torch loads nothing into a buffer that is None."""
     if layer.centre is None and prefix + "centre" in weights:
         layer.centre = torch.empty_like(weights[prefix + "centre"])
 

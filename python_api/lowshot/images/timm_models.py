@@ -30,7 +30,7 @@ class Pretrained:
 
 
 def known_names() -> list[str]:
-    """The names of all of timm's networks, with and without their tags."""
+    """Returns the names of all of timm's networks, with and without their tags."""
     return [*timm.list_models(), *timm.list_pretrained()]
 
 
@@ -52,7 +52,7 @@ def create(name: str, **arguments: Any) -> nn.Module:
 
 
 def _weight_files(usual_name: str | None) -> tuple[str, ...]:
-    """The files that may hold a model's weights, safetensors first, given the name in timm's config."""
+    """Names the files that may hold a model's weights, safetensors first, given the name in timm's config."""
     if usual_name is None:
         return _WEIGHTS
     return usual_name.replace("pytorch_model.bin", "model.safetensors"), usual_name
@@ -83,7 +83,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def download_repository(repository: str, revision: str | None) -> Path:
-    """The folder on this machine that holds the config and the weights of a timm model on the hub."""
+    """Fetches the config and the weights of a timm model on the hub, and returns their folder."""
     config = fetch(repository, [_CONFIG], revision)
     with about(repository):
         _read_config(config.path)
@@ -114,7 +114,7 @@ def _name_of(network: Any) -> str:
 
 
 def preprocessing_of(network: Any, size: int | None) -> Preprocessing:
-    """The preprocessing that timm gives a network. At a `size` of the user's choice, no margin is cropped."""
+    """Returns the preprocessing that timm gives a network. At a `size` of the user's choice, no margin is cropped."""
     config = network.pretrained_cfg
     return Preprocessing(
         size=size or config["input_size"][-1],

@@ -13,7 +13,7 @@ from lowshot.errors import InputError
 Source = TypeVar("Source")
 Result = TypeVar("Result")
 
-# Enough that a thread with quick images finds more work while another is slow.
+# With several chunks each, a thread with quick images finds more work while another is slow.
 _CHUNKS_FOR_EACH_THREAD = 4
 _thread_count_lock = threading.Lock()
 
@@ -60,7 +60,8 @@ def attempt_each(
 
 
 def _limit_torch_in_this_thread(count: int) -> None:
-    """torch also takes the last count that was set as the default for new threads, so another thread sets it back."""
+    """Lets torch use `count` cores in the calling thread, and leaves other threads as they were."""
+    # torch takes the last count that was set as the default for new threads, so another thread sets it back.
     with _thread_count_lock:
         default = torch.get_num_threads()
         torch.set_num_threads(count)
@@ -70,7 +71,7 @@ def _limit_torch_in_this_thread(count: int) -> None:
 
 
 def torch_pool(workers: int) -> ThreadPoolExecutor:
-    """Threads that divide torch's cores among them, for running a batch each.
+    """Returns threads that divide torch's cores among them, for running a batch each.
 
     When cores share one batch, they all wait at every layer for any core that is busy decoding.
 

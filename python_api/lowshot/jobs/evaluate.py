@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from lowshot.evaluation.compare import compare
 from lowshot.evaluation.contenders import add_sampling_ablation, check_base_classes, choose_methods, fit_to_base
 from lowshot.evaluation.n_way import Episodes
 from lowshot.evaluation.results import Results
+from lowshot.images.backbone import Backbone
+from lowshot.images.encoder import Encoder
 from lowshot.io.atomic import PathLike, check_keeps_inputs
 from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.io.image_sets import ImageSet
@@ -30,9 +32,6 @@ from lowshot.jobs.evaluation_outputs import check_outputs, export_paths, write_r
 from lowshot.methods.interface import Run
 from lowshot.runtime.devices import choose_device
 from lowshot.runtime.torch_state import standard_torch_state
-
-if TYPE_CHECKING:
-    from lowshot.images.backbone import Backbone
 
 _DEFAULT_METHODS = ("prototypes", "auto")
 
@@ -60,7 +59,7 @@ def _benchmark_files(
 
 
 def _named_files(source: Source, test: Source | None, benchmark: BenchmarkFiles | None, *others: Any) -> list[PathLike]:
-    """The files and folders among the arguments."""
+    """Returns the files and folders among the arguments."""
     given = [source.data, source.labels, *others]
     if test:
         given += [test.data, test.labels]
@@ -88,7 +87,7 @@ def evaluate(
     recipe: str = "default",
     episodes: int | None = None,
     checkpoints: PathLike | None = None,
-    backbone: "PathLike | Backbone | None" = None,
+    backbone: PathLike | Backbone | None = None,
     label_column: str | int | None = None,
     ignore_columns: str | Sequence[str | int] | None = None,
     header: bool | None = None,
@@ -101,6 +100,7 @@ def evaluate(
     seed: int = 0,
     device: str = "auto",
     verbose: bool = False,
+    white_level: float | str | None = None,
 ) -> Results:
     """Compare methods on novel classes, of which they are given only a few rows. All get the same draws.
 
@@ -141,6 +141,8 @@ def evaluate(
         seed: the same seed gives the same classes, draws and results.
         device: "auto", "cpu", "cuda" or "cuda:N".
         verbose: whether to show progress on standard error.
+        white_level: for images of more than 8 bits, the value that stands for white, such as 4095. By default it is
+            taken from the images in `features`. "per-image" scales each image by its own values.
 
     Returns:
         The results. `print` shows them as the command does.
@@ -171,6 +173,8 @@ def evaluate(
     if report and ablation:
         choices, samplings = add_sampling_ablation(choices)
     chosen_device = choose_device(device)
+    table = TableOptions(label_column=label_column, ignore_columns=ignore_columns, header=header)
+    encoder = Encoder(backbone, white_level)
     benchmark = _benchmark_files(imagenet_splits, imagenet_part, test, base_classes, min_rows)
     split_options = SplitOptions(base_classes, benchmark, imagenet_part, max(shot_counts), ways, min_rows, seed)
 
@@ -179,7 +183,7 @@ def evaluate(
     exports = export_paths(export)
     outputs = [path for path in (json_file, report, *exports) if path]
     check_outputs(outputs, _named_files(source, test_source, benchmark, base_classes, backbone, checkpoints))
-    opened, opened_test = open_sources(source, test_source, TableOptions(label_column, ignore_columns, header))
+    opened, opened_test = open_sources(source, test_source, table)
     for output in outputs:
         check_keeps_inputs(output, opened, opened_test)
 
@@ -194,7 +198,7 @@ def evaluate(
     # Embedding can take hours, so a class that is too small is named first.
     if isinstance(opened, ImageSet) or isinstance(opened_test, ImageSet):
         checked_split(without_features(opened), None if opened_test is None else without_features(opened_test))
-    data, test_data = read_features(opened, opened_test, backbone, device, verbose)
+    data, test_data = read_features(opened, opened_test, encoder, device, verbose)
     split = checked_split(data, test_data)
 
     if methods is None and split.base_count == 0:

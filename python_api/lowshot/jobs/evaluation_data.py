@@ -3,24 +3,21 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lowshot.data.labels import match_labels
 from lowshot.data.split import Split, make_split
 from lowshot.errors import InputError, about
-from lowshot.images.features import backbone_named, read_data
-from lowshot.images.origin import check_same_origin
-from lowshot.io.atomic import PathLike
+from lowshot.images.encoder import Encoder
+from lowshot.images.origin import check_same_origin, white_level_of
 from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.io.image_sets import ImageSet, listing
 from lowshot.io.imagenet import BenchmarkFiles, imagenet_split
 from lowshot.io.sources import is_path, open_data
 from lowshot.io.text_files import read_class_list
-
-if TYPE_CHECKING:
-    from lowshot.images.backbone import Backbone
+from lowshot.model.inputs import as_dataset
 
 Opened = Dataset | ImageSet
 
@@ -39,7 +36,7 @@ class Source:
 
     @classmethod
     def of_test(cls, test: Any) -> "Source":
-        """The source of `evaluate`'s `test`, which is data with labels of its own, or a pair of data and labels."""
+        """Returns the source of `evaluate`'s `test`: data with labels of its own, or a pair of data and labels."""
         is_pair = isinstance(test, (tuple, list)) and len(test) == 2
         return cls(*test) if is_pair else cls(test)
 
@@ -79,32 +76,33 @@ def open_sources(source: Source, test_source: Source | None, table: TableOptions
 
 
 def read_features(
-    opened: Opened, opened_test: Opened | None, backbone: "PathLike | Backbone | None", device: str, verbose: bool
+    opened: Opened, opened_test: Opened | None, encoder: Encoder, device: str, verbose: bool
 ) -> tuple[Dataset, Dataset | None]:
     """Embed any images, name those that cannot be read, and refuse test features of another origin.
 
     Args:
         opened: the data, from `open_sources`.
         opened_test: the test data, if there is any.
-        backbone: for images.
+        encoder: for images. Test images get the white level of the data.
         device: where it runs.
         verbose: whether to show progress on standard error.
 
     Returns:
         Both as features.
     """
-    load_backbone = backbone_named(backbone)
-    data = read_data(opened, None, load_backbone, device, verbose).reported()
+    data = as_dataset(opened, encoder, device, verbose).reported()
     if opened_test is None:
         return data, None
-    test = read_data(opened_test, None, load_backbone, device, verbose).reported()
+    if data.origin and encoder.white_level is None:
+        encoder = Encoder.matching(data.origin, data.backbone or encoder.backbone_spec)
     with about("the test data"):
+        test = as_dataset(opened_test, encoder, device, verbose).reported()
         check_same_origin(test.origin, data.origin)
     return data, test
 
 
 def without_features(data: Opened) -> Dataset:
-    """The labels of `data` with features of no width: enough to check its classes before any image is embedded."""
+    """Returns the labels with features of no width, so that classes can be checked before images are embedded."""
     return Dataset(np.empty((len(data.items), 0)), data.labels, data.items, labels_are_text=data.labels_are_text)
 
 
@@ -164,13 +162,13 @@ class SplitOptions:
 
 
 def item_names(data: Dataset, test: Dataset | None) -> np.ndarray:
-    """The file name or row number of each row of `data` and then of `test`, as Python objects."""
+    """Returns the file name or row number of each row of `data` and then of `test`, as Python objects."""
     items = [*data.items, *(test.items if test else ())]
     return np.array([item.item() if isinstance(item, np.generic) else item for item in items], dtype=object)
 
 
 def data_notes(data: Dataset, split: Split, min_rows: int) -> list[str]:
-    """Sentences on what an evaluation left out.
+    """Says what an evaluation left out, and how it scaled deep images.
 
     Args:
         data: what was read.
@@ -178,7 +176,7 @@ def data_notes(data: Dataset, split: Split, min_rows: int) -> list[str]:
         min_rows: the size below which classes were left out.
 
     Returns:
-        A sentence on columns and one on classes, where any were left out.
+        A sentence on columns and one on classes, where any were left out, and one on the white level.
     """
     notes = []
     if data.ignored_columns:
@@ -187,4 +185,7 @@ def data_notes(data: Dataset, split: Split, min_rows: int) -> list[str]:
         left_out = np.setdiff1d(np.asarray(data.labels), split.names).tolist()
         if left_out:
             notes.append(f"Left out, with fewer than {min_rows} rows: {listing(left_out)}.")
+    level = data.origin and white_level_of(data.origin)
+    if isinstance(level, float):
+        notes.append(f"White level: {level:.10g}.")
     return notes

@@ -1,19 +1,54 @@
-"""What a model expects of the data that it is given."""
+"""Brings data to a model: it is read, any images are encoded, and the features are checked against the model's."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lowshot.data.arrays import Features
 from lowshot.errors import InputError, about
-from lowshot.images.features import read_data
-from lowshot.images.origin import check_same_origin
+from lowshot.images.backbone import Backbone
+from lowshot.images.encoder import Encoder
+from lowshot.images.origin import check_same_origin, check_same_white_level, white_level_of
 from lowshot.io.dataset import Dataset, TableOptions
-from lowshot.io.image_sets import listing
+from lowshot.io.image_sets import ImageSet, listing
+from lowshot.io.sources import open_data
 from lowshot.io.text_files import plain_name
+from lowshot.runtime.torch_state import standard_torch_state
 
-if TYPE_CHECKING:
-    from lowshot.images.backbone import Backbone
+
+def as_dataset(items: Dataset | ImageSet, encoder: Encoder | None, device: str, verbose: bool) -> Dataset:
+    """Encodes images, and returns features as they are.
+
+    Args:
+        items: what `open_data` found.
+        encoder: for images, or None if a model takes only features.
+        device: where to encode: "auto", "cpu", "cuda" or "cuda:N".
+        verbose: whether to show progress.
+
+    Raises:
+        InputError: for images without an encoder, or features that were made at another white level than its own.
+    """
+    if isinstance(items, Dataset):
+        if encoder and items.origin:
+            check_same_white_level(white_level_of(items.origin), encoder.white_level)
+        return items
+    if encoder is None:
+        raise InputError("this model was fitted to features, so it cannot take images; embed them first")
+    return encoder.encode(items, device, verbose)
+
+
+@standard_torch_state()
+def read_data(
+    source: Any,
+    labels: Any,
+    encoder: Encoder | None,
+    device: str,
+    verbose: bool,
+    need_labels: bool = False,
+    table: TableOptions | None = None,
+) -> Dataset:
+    """Reads any source with `open_data`, and makes features of it with `as_dataset`. The arguments are theirs."""
+    return as_dataset(open_data(source, labels, need_labels, table), encoder, device, verbose)
 
 
 @dataclass(frozen=True)
@@ -23,46 +58,49 @@ class ExpectedInput:
     Attributes:
         width: their number.
         columns: their names, if they came from a table that has them.
-        origin: the backbone and preprocessing that made them, if that is known.
-        backbone: what turns images into such features, if the model has it or can fetch it.
+        origin: the backbone, preprocessing and white level that made them, if that is known.
+        backbone: the network that made them, if the model has it or can fetch it.
     """
 
     width: int
     columns: list[str] | None = None
     origin: dict[str, Any] | None = None
-    backbone: "Backbone | None" = None
+    backbone: Backbone | None = None
 
     @classmethod
     def of(cls, dataset: Dataset) -> "ExpectedInput":
-        """What is like this data."""
-        backbone = dataset.backbone
-        if backbone is None and dataset.origin is not None:
-            from lowshot.images.backbone import Backbone
-
-            backbone = Backbone.from_origin(dataset.origin)
+        """Returns what a model that is fitted to `dataset` expects of later data."""
+        backbone = dataset.backbone or Backbone.from_origin(dataset.origin)
         return cls(dataset.features.shape[1], dataset.columns, dataset.origin, backbone)
 
-    def _backbone_for_images(self) -> "Backbone":
-        if self.backbone is None:
-            raise InputError("this model was fitted to features, so it cannot take images; embed them first")
-        return self.backbone
+    @property
+    def encoder(self) -> Encoder | None:
+        """What turns images into these features, or None if the model takes only features."""
+        return Encoder.matching(self.origin, self.backbone) if self.origin and self.backbone else None
+
+    def after_adding(self, dataset: Dataset) -> "ExpectedInput":
+        """Returns what the model expects once it has learned from `dataset`. Its first deep examples fix its level."""
+        level = dataset.origin and white_level_of(dataset.origin)
+        if self.origin is None or white_level_of(self.origin) is not None or not isinstance(level, float):
+            return self
+        return replace(self, origin=self.origin | {"white_level": level})
 
     def read(
         self, source: Any, labels: Any, device: str, verbose: bool, need_labels: bool, table: TableOptions | None = None
     ) -> Dataset:
-        """As `read_data`, with the model's backbone and columns."""
+        """Calls `read_data` with the model's encoder and columns."""
         table = replace(table or TableOptions(), feature_columns=self.columns)
-        return read_data(source, labels, self._backbone_for_images, device, verbose, need_labels, table)
+        return read_data(source, labels, self.encoder, device, verbose, need_labels, table)
 
     def read_unlabelled(self, path: Path, device: str, verbose: bool, header: bool | None) -> Dataset:
-        """A command's unlabelled data, with its problems printed. It is checked at once, before any long work."""
-        pile = self.read(path, None, device, verbose, need_labels=False, table=TableOptions(header=header)).reported()
+        """Reads a command's unlabelled rows, and prints their problems. They are checked before any long work."""
+        rows = self.read(path, None, device, verbose, need_labels=False, table=TableOptions(header=header)).reported()
         with about(path):
-            self.features(pile)
-        return pile
+            self.features(rows)
+        return rows
 
     def features(self, dataset: Dataset) -> Features:
-        """The data's features, checked, and with their columns in the model's order."""
+        """Returns the data's features with their columns in the model's order, or refuses them if they do not fit."""
         features = dataset.features
         check_same_origin(dataset.origin, self.origin)
         if features.shape[1] != self.width:

@@ -1,7 +1,7 @@
-"""The model file."""
+"""Writes a model to a file, and reads it back."""
 
 from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowshot.data.classes import ClassMemory
 from lowshot.errors import about
+from lowshot.images.backbone import Backbone
 from lowshot.io.atomic import PathLike
 from lowshot.io.tensor_file import TensorFormat, assembling, under
 from lowshot.methods.interface import Method
@@ -22,9 +23,6 @@ from lowshot.model.novelty import Thresholds
 from lowshot.model.predicting import FitOptions, Model
 from lowshot.runtime.torch_state import standard_torch_state
 
-if TYPE_CHECKING:
-    from lowshot.images.backbone import Backbone
-
 MODEL_FILE = TensorFormat("model", 3)
 
 Description = dict[str, Any]
@@ -33,7 +31,7 @@ Tensors = dict[str, Tensor]
 
 @standard_torch_state()
 def write_model(path: PathLike, model: Model) -> None:
-    """Writes all that a model holds."""
+    """Writes a model to one file. An existing file is replaced only once the new one is complete."""
     backbone = model.expects.backbone
     description = {
         "method": model.chosen.name,
@@ -65,8 +63,8 @@ def write_model(path: PathLike, model: Model) -> None:
     MODEL_FILE.write(path, description, tensors)
 
 
-def _method(choice: Choice, dimensions: int, tensors: Tensors) -> Method:
-    # On the meta device, settings that promise huge networks cost nothing before they are found out.
+def _restore_method(choice: Choice, dimensions: int, tensors: Tensors) -> Method:
+    # Building on the meta device takes no memory, so a damaged file cannot ask for a huge network.
     with torch.device("meta"):
         method = choice.build(dimensions)
     for name, _ in list(method.named_buffers()):
@@ -76,21 +74,14 @@ def _method(choice: Choice, dimensions: int, tensors: Tensors) -> Method:
     return method
 
 
-def _head(settings: Description | None, dimensions: int, tensors: Tensors) -> Head | None:
-    head = None if settings is None else _method(Choice("head", settings, source=Head), dimensions, tensors)
+def _restore_head(settings: Description | None, dimensions: int, tensors: Tensors) -> Head | None:
+    head = None if settings is None else _restore_method(Choice("head", settings, source=Head), dimensions, tensors)
     assert head is None or isinstance(head, Head)
     return head
 
 
-def _backbone(description: Description | None, tensors: Tensors) -> "Backbone | None":
-    if description is None:
-        return None
-    from lowshot.images.backbone import Backbone
-
-    return Backbone.restore(description, under("backbone.", tensors))
-
-
 def _check_parts(model: Model) -> None:
+    """Raises ValueError if the parts of a loaded model disagree about its classes."""
     for predictor in filter(None, (model.method, model.head)):
         if predictor(model.memory.means[:1]).shape != (1, len(model.labels)):
             raise ValueError("the scores are not those of the classes")
@@ -114,8 +105,8 @@ def read_model(path: PathLike, device: torch.device) -> Model:
         asked = choose_method("auto") if description["is_auto"] else chosen
         memory = ClassMemory(**under("memory.", tensors))
         dimensions = memory.means.shape[1]
-        backbone = _backbone(description["backbone"], tensors)
-        origin = description["origin"] or (backbone.origin if backbone else None)
+        backbone = description["backbone"] and Backbone.restore(description["backbone"], under("backbone.", tensors))
+        origin = description["origin"] or (backbone and backbone.origin)
         model = Model(
             labels=np.array(description["labels"], dtype=description["label_type"]),
             counts=tensors["counts"],
@@ -123,8 +114,8 @@ def read_model(path: PathLike, device: torch.device) -> Model:
             options=FitOptions(asked, int(description["seed"]), dict(description["parameters"])),
             chosen=chosen,
             reason=description["reason"],
-            method=_method(chosen, dimensions, under("method.", tensors)) if has_method else None,
-            head=_head(description["head"], dimensions, under("head.", tensors)),
+            method=_restore_method(chosen, dimensions, under("method.", tensors)) if has_method else None,
+            head=_restore_head(description["head"], dimensions, under("head.", tensors)),
             memory=memory,
             calibration=Calibration(**description["calibration"]),
             thresholds=Thresholds(**description["thresholds"]),

@@ -30,7 +30,7 @@ def _from_version_1(description: Description, tensors: Tensors) -> None:
 
 
 def _sums_of_dropped_rows(description: Description, tensors: Tensors) -> Tensor:
-    """What the class means hold beyond the rows that are kept."""
+    """Returns each class's sum [classes, D] of the rows that were not kept, worked out from its mean."""
     examples = under("examples.", tensors)
     if examples["is_kept"].all():
         return torch.empty(0, dtype=torch.float64)
@@ -49,8 +49,8 @@ def _from_version_2(description: Description, tensors: Tensors) -> None:
     counts = tensors["memory.counts"]
     tensors["counts"] = counts
     tensors["fitted_counts"] = tensors.pop("training.fitted_counts", torch.zeros_like(counts))
-    pile = tensors.pop("training.pile", tensors["memory.means"][:0])
-    tensors |= {f"unlabelled.{name}": value for name, value in vars(Examples.of(pile)).items()}
+    unlabelled_rows = tensors.pop("training.pile", tensors["memory.means"][:0])
+    tensors |= {f"unlabelled.{name}": value for name, value in vars(Examples.of(unlabelled_rows)).items()}
     if "examples.rows" in tensors:
         tensors["examples.sums"] = _sums_of_dropped_rows(description, tensors)
         tensors["examples.is_copy"] = torch.zeros_like(tensors["examples.is_kept"])

@@ -92,6 +92,8 @@ class FitSummary:
         if data.backbone:
             counts = f"{data.computed} images embedded, {len(data.features) - data.computed} reused"
             lines.append(f"Backbone {data.backbone.name} at {data.backbone.preprocessing.size} pixels: {counts}.")
+        if data.origin and isinstance(level := data.origin.get("white_level"), float):
+            lines.append(f"White level: {level:.10g}.")
         if conflicts := conflicting_rows(data.features, self._labels):
             groups = [" = ".join(f"{self._name(row)} ({self._labels[row]})" for row in rows[:4]) for rows in conflicts]
             lines.append(f"Duplicates under different labels: {listing(groups)}")
@@ -151,9 +153,12 @@ class FitSummary:
         from lowshot.images.decoding import content, decode
         from lowshot.images.preprocessing import Preprocessing
 
+        level = (self.data.origin or {}).get("white_level")
+        level = level if isinstance(level, float) else None
+
         def thumbnail(place: int) -> str | None:
             try:
-                pixels = decode(content(images.sources[place]), Preprocessing(_THUMBNAIL_SIZE))
+                pixels = decode(content(images.sources[place], level), Preprocessing(_THUMBNAIL_SIZE), level)
             except InputError:  # It has changed since it was embedded.
                 return None
             jpeg = io.BytesIO()
