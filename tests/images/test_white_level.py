@@ -16,7 +16,7 @@ import pytest
 from PIL import Image
 
 from lowshot import InputError, LowShotClassifier, embed, evaluate
-from lowshot.images import deep_images
+from lowshot.images import deep_images, formats
 from lowshot.images.decoding import decode, deep_values
 from lowshot.images.preprocessing import Preprocessing
 from tests.images.test_decoding import COLOUR, GREY, png_chunk, png_of_16_bit_colour, saved, tiff_of_16_bit_colour
@@ -218,6 +218,21 @@ def test_a_16_bit_pgm_and_an_unloaded_pil_image_are_deep():
     bright = COLOUR[..., 0].astype(np.uint16) * 17
     pgm = b"P5 40 60 65535\n" + bright.astype(">u2").tobytes()
     assert level_of([pgm]) == level_of([Image.open(io.BytesIO(saved(bright, "PNG")))]) == 4095
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "PNG", "JPEG", "WEBP"])
+@pytest.mark.parametrize("pixels", [GREY, COLOUR], ids=["grey", "colour"])
+def test_an_8_bit_file_is_known_for_one_without_opening_it(kind, pixels):
+    data = saved(pixels, kind)
+    with mock.patch.object(formats, "read_header", side_effect=AssertionError):
+        assert not formats.is_deep_file(data)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tiff_that_is_cut_short_is_named():
+    whole = saved(frames(900)[0], "TIFF")
+    data = embed([whole, whole[:6], whole[:30], whole[:-50]], BACKBONE)
+    assert list(data.unreadable) == [1, 2, 3]
 
 
 def saved_queries():

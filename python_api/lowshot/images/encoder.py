@@ -88,7 +88,7 @@ class Encoder:
         return Dataset(
             features=as_features(embedded.features),
             labels=labels,
-            items=[images.items[place] for place in embedded.places],
+            items=[images.items[place] for place in embedded.places.tolist()],
             backbone=self.backbone,
             images=images,
             unreadable=embedded.unreadable,

@@ -1,8 +1,10 @@
 """Reads the pixels of an image file with Pillow, where Pillow's defaults would refuse or spoil an ordinary file."""
 
 import io
+import struct
 import sys
 import threading
+from contextlib import suppress
 
 import numpy as np
 
@@ -24,6 +26,9 @@ _JPEG_START = b"\xff\xd8\xff"
 _PNG_START = b"\x89PNG"
 _PNG_DEPTH_BYTE = slice(24, 25)
 _TIFF_AND_PPM_STARTS = (b"II", b"MM", b"P")
+_TIFF_BYTE_ORDERS = {b"II*\0": "<", b"MM\0*": ">"}
+_TIFF_BITS_TAG = 258
+_TIFF_SHORT_TYPE = 3
 _JPEG_END = b"\xff\xd9"
 _JPEG_FILLER = bytes(range(1, 255)) * 4  # It holds no marker.
 _MAX_PNG_METADATA_BYTES = 32 << 20
@@ -92,12 +97,30 @@ def _has_16_bit_colour(header: ImageFile.ImageFile) -> bool:
     return bool(tiles) and header.mode in ("RGB", "RGBA") and _raw_mode(tiles[0])[-3:] in _OTHER_BYTE_ORDER
 
 
+def _is_8_bit_tiff(data: bytes) -> bool:
+    """Whether a file is surely a TIFF of 8 bits. Pillow would read every tag, which takes as long as a small image."""
+    order = _TIFF_BYTE_ORDERS.get(data[:4])
+    if order is None:
+        return False
+    (directory,) = struct.unpack_from(order + "I", data, 4)
+    (entry_count,) = struct.unpack_from(order + "H", data, directory)
+    # Each entry has 12 bytes. Its last four hold up to two short values, or else where the values are.
+    for entry in range(directory + 2, directory + 2 + 12 * entry_count, 12):
+        tag, value_type, count, offset = struct.unpack_from(order + "HHII", data, entry)
+        if tag == _TIFF_BITS_TAG and value_type == _TIFF_SHORT_TYPE:
+            return struct.unpack_from(order + "H", data, offset if count > 2 else entry + 8) == (8,)
+    return False
+
+
 def is_deep_file(data: bytes) -> bool:
     """Whether a file decodes to more than 8 bits. For speed, its first bytes decide where they can."""
     if data.startswith(_PNG_START):
         return data[_PNG_DEPTH_BYTE] == bytes([16])
     if not data.startswith(_TIFF_AND_PPM_STARTS):
         return False
+    with suppress(struct.error):  # Pillow decides what to make of a damaged directory.
+        if _is_8_bit_tiff(data):
+            return False
     header = read_header(data)
     return is_deep_grey(header) or _has_16_bit_colour(header)
 

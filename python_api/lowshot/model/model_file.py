@@ -106,7 +106,7 @@ def read_model(path: PathLike, device: torch.device) -> Model:
         memory = ClassMemory(**under("memory.", tensors))
         dimensions = memory.means.shape[1]
         backbone = description["backbone"] and Backbone.restore(description["backbone"], under("backbone.", tensors))
-        origin = description["origin"] or (backbone and backbone.origin)
+        origin = description["origin"] or (backbone.origin if backbone else None)
         model = Model(
             labels=np.array(description["labels"], dtype=description["label_type"]),
             counts=tensors["counts"],
