@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from lowshot.api.classifier import Classifier
     from lowshot.api.estimator import LowShotClassifier
     from lowshot.images.backbone import load_backbone
-    from lowshot.images.features import embed
     from lowshot.io.atomic import check_writable, locked
     from lowshot.io.sources import open_images
     from lowshot.jobs.digits_demo import demo
+    from lowshot.jobs.embed import embed
     from lowshot.jobs.evaluate import evaluate
     from lowshot.orthoshot.training import train_backbone
     from lowshot.reports.training_plots import plot_training
@@ -41,12 +41,12 @@ __all__ = [
     "plot_training",
     "train_backbone",
 ]
-_HOMES = {
+_MODULE_OF = {
     "Classifier": "lowshot.api.classifier",
     "LowShotClassifier": "lowshot.api.estimator",
     "check_writable": "lowshot.io.atomic",
     "demo": "lowshot.jobs.digits_demo",
-    "embed": "lowshot.images.features",
+    "embed": "lowshot.jobs.embed",
     "evaluate": "lowshot.jobs.evaluate",
     "load_backbone": "lowshot.images.backbone",
     "locked": "lowshot.io.atomic",
@@ -58,8 +58,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     # Loading torch takes seconds, and `lowshot --help` does not need it.
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
+    if name in _MODULE_OF:
+        return getattr(import_module(_MODULE_OF[name]), name)
     if name == "__version__":
         return import_module("importlib.metadata").version("lowshot")
     if name == "methods":

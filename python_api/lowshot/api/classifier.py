@@ -10,13 +10,14 @@ import numpy as np
 import torch
 
 from lowshot.errors import MAX_SEED, InputError, check_integer
-from lowshot.images.features import backbone_named, read_data
+from lowshot.images.encoder import Encoder
 from lowshot.io.atomic import PathLike, check_writable
 from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.methods.cpaan.hyperparameters import VARIANTS
 from lowshot.methods.interface import Method, Run
 from lowshot.methods.registry import Choice, choose_method, spell
 from lowshot.model import editing, fitting
+from lowshot.model.inputs import read_data
 from lowshot.model.model_file import read_model, write_model
 from lowshot.model.novelty import DEFAULT_ACCEPT
 from lowshot.model.predicting import FitOptions, Model, Predictions
@@ -57,6 +58,8 @@ class Classifier:
         checkpoint: a file that CP-AAN saves its training to, and resumes from if it exists.
         device: "auto", "cpu", "cuda" or "cuda:N".
         verbose: whether to show progress on standard error.
+        white_level: for images of more than 8 bits, the value that stands for white, such as 4095. By default it is
+            taken from the training images. "per-image" scales each image by its own values.
 
     Attributes:
         estimate_: how the model did on held-out rows in `fit`, and which are likeliest to be misfiled.
@@ -86,6 +89,7 @@ class Classifier:
         checkpoint: PathLike | None = None,
         device: str = "auto",
         verbose: bool = False,
+        white_level: float | str | None = None,
     ) -> None:
         self.method = method
         self.random_state = random_state
@@ -95,6 +99,7 @@ class Classifier:
         self.checkpoint = checkpoint
         self.device = device
         self.verbose = verbose
+        self.white_level = white_level
 
     def fit(
         self,
@@ -116,14 +121,14 @@ class Classifier:
             label_column: for a table, the column of labels, by name or by number from 0.
             ignore_columns: for a table, the columns to leave out.
             header: for a text table, whether a row names the columns.
-            encoding: for a text table, its encoding, such as "cp1252", if the one that is detected is wrong.
+            encoding: for a text table, its encoding, such as "cp1250", if the one that is detected is wrong.
 
         Returns:
             The classifier.
         """
         options = self._fit_options()
         run = Run(options.seed, self.verbose, self.checkpoint)
-        dataset = self._read_afresh(X, y, True, TableOptions(label_column, ignore_columns, header))
+        dataset = self._read_afresh(X, y, True, TableOptions(label_column, ignore_columns, header, encoding=encoding))
         self._fitted, self.estimate_ = fitting.fit(
             _warn_of_problems(X, dataset), options, run, choose_device(self.device)
         )
@@ -149,12 +154,12 @@ class Classifier:
             label_column: for a table, the column of labels, by name or by number from 0.
             ignore_columns: for a table, the columns to leave out.
             header: for a text table, whether a row names the columns.
-            encoding: for a text table, its encoding, such as "cp1252", if the one that is detected is wrong.
+            encoding: for a text table, its encoding, such as "cp1250", if the one that is detected is wrong.
 
         Returns:
             Its `features` [rows, D], `labels`, `items` (each row's file name or number) and `unreadable` images.
         """
-        table = TableOptions(label_column, ignore_columns, header)
+        table = TableOptions(label_column, ignore_columns, header, encoding=encoding)
         if not self.__sklearn_is_fitted__():
             return self._read_afresh(X, y, need_labels, table)
         return self._model.expects.read(X, y, self.device, self.verbose, need_labels, table)
@@ -257,7 +262,7 @@ class Classifier:
         return self._change(lambda model: editing.remove_examples(model, dataset, self.verbose))
 
     def predict(self, X: Any) -> np.ndarray:
-        """Classifies rows. No row's result depends on the others.
+        """Classifies rows. No row's result depends on the others, unless a model of 8-bit images is given deep ones.
 
         Args:
             X: the rows. An unreadable image is an error, since results would not line up.
@@ -534,7 +539,8 @@ class Classifier:
         """Reads data for a new model. A mistake in the settings should not wait for the images to be embedded."""
         self._choice()
         choose_device(self.device)
-        return read_data(X, y, backbone_named(self.backbone), self.device, self.verbose, need_labels, table)
+        encoder = Encoder(self.backbone, self.white_level)
+        return read_data(X, y, encoder, self.device, self.verbose, need_labels, table)
 
     def _read_for_output(self, X: Any, path: PathLike | None) -> Dataset:
         dataset = _warn_of_problems(X, self.read(X))
@@ -547,6 +553,8 @@ class Classifier:
         if dataset.unreadable:
             first_problem = dataset.problems[-len(dataset.unreadable)]
             raise InputError(f"{first_problem} ({len(dataset.unreadable)} in all)")
+        if dataset.notes and dataset.images is not None and not isinstance(X, Dataset):
+            warnings.warn("\n".join(dataset.notes), stacklevel=3)
         return dataset
 
     def _change(self, edit: Callable[[Model], Model]) -> Self:

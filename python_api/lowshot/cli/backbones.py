@@ -6,12 +6,17 @@ from typing import Annotated
 from typer import Argument
 
 import lowshot
-from lowshot.cli.options import MODEL_ENDING, BackboneName, Device, Images, Output, Quiet
+from lowshot.cli.options import MODEL_ENDING, BackboneName, Device, Images, Output, Quiet, WhiteLevel
 from lowshot.errors import InputError
 
 
 def embed(
-    images: Images, output: Output, backbone: BackboneName = None, device: Device = "auto", quiet: Quiet = False
+    images: Images,
+    output: Output,
+    backbone: BackboneName = None,
+    white_level: WhiteLevel = None,
+    device: Device = "auto",
+    quiet: Quiet = False,
 ) -> None:
     """Write the images' features to an .npz file, with their labels, file names and backbone."""
     lowshot.check_writable(output, images, backbone)
@@ -21,7 +26,7 @@ def embed(
     lowshot.check_writable(output, found)
     if found.labels is not None and "" in (labels := found.labels.tolist()):
         raise InputError(f"{images}: {found.items[labels.index('')]} has no class, and other images do")
-    data = lowshot.embed(found, backbone, device=device, verbose=not quiet).reported()
+    data = lowshot.embed(found, backbone, white_level=white_level, device=device, verbose=not quiet).reported()
     data.save(output)
     print(f"Wrote {output}: {len(data.features)} images, {data.features.shape[1]} dimensions.")
 

@@ -22,6 +22,7 @@ from lowshot.cli.options import (
     RecipeName,
     Seed,
     Unlabelled,
+    WhiteLevel,
     output_option,
 )
 from lowshot.errors import InputError, about
@@ -32,6 +33,7 @@ def fit(
     output: Output,
     method: Annotated[str, Option(help="auto, cpaan, covariance-prior, prototypes, logistic and more.")] = "auto",
     backbone: BackboneName = None,
+    white_level: WhiteLevel = None,
     unlabelled: Unlabelled = None,
     report: Annotated[Path | None, output_option("Write an HTML page of the likely mistakes here.")] = None,
     labels: Labels = None,
@@ -62,6 +64,7 @@ def fit(
         method,
         seed,
         backbone=backbone,
+        white_level=white_level,
         recipe=recipe,
         episodes=episodes,
         checkpoint=checkpoint or usual_checkpoint,

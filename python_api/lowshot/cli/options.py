@@ -17,6 +17,13 @@ def _file_name(text: str) -> Path:
     return Path(text)
 
 
+def _white_level(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:  # The encoder knows the words that it takes.
+        return text
+
+
 def output_option(description: str, *names: str, **settings: Any) -> Any:
     """An option that names a file to write."""
     return Option(*names, help=description, parser=_file_name, metavar="FILE", **settings)
@@ -37,8 +44,17 @@ LabelColumn = Annotated[str | None, Option(help="For a table: the column of labe
 IgnoreColumns = Annotated[str | None, Option(help="For a table: columns to leave out, such as id,date.")]
 Header = Annotated[bool | None, Option("--header/--no-header", help="For a table: whether a row names the columns.")]
 Encoding = Annotated[
-    str | None, Option(help="For a text table: its encoding, such as cp1252.", show_default="detected")
+    str | None, Option(help="For a text table: its encoding, such as cp1250.", show_default="detected")
 ]
 Unlabelled = Annotated[Path | None, Option(help="Images or features of unknown classes, to learn from as well.")]
 ModelOutput = Annotated[Path, output_option("The file to write, which may be MODEL.", "--output", "-o")]
 Queries = Annotated[Path, Argument(metavar="DATA", help="An image, a folder or list of them, or a file of features.")]
+WhiteLevel = Annotated[
+    Any,
+    Option(
+        parser=_white_level,
+        metavar="LEVEL",
+        help="For images of more than 8 bits: the value of white, such as 4095, or per-image.",
+        show_default="from the images",
+    ),
+]

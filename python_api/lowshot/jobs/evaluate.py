@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,9 @@ from lowshot.evaluation.compare import compare
 from lowshot.evaluation.contenders import add_sampling_ablation, check_base_classes, choose_methods, fit_to_base
 from lowshot.evaluation.n_way import Episodes
 from lowshot.evaluation.results import Results
-from lowshot.io.atomic import PathLike, check_keeps_inputs
+from lowshot.images.backbone import Backbone
+from lowshot.images.encoder import Encoder
+from lowshot.io.atomic import PathLike, check_writable
 from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.io.image_sets import ImageSet
 from lowshot.io.imagenet import BenchmarkFiles, find_benchmark_files
@@ -30,9 +32,6 @@ from lowshot.jobs.evaluation_outputs import check_outputs, export_paths, write_r
 from lowshot.methods.interface import Run
 from lowshot.runtime.devices import choose_device
 from lowshot.runtime.torch_state import standard_torch_state
-
-if TYPE_CHECKING:
-    from lowshot.images.backbone import Backbone
 
 _DEFAULT_METHODS = ("prototypes", "auto")
 
@@ -60,7 +59,7 @@ def _benchmark_files(
 
 
 def _named_files(source: Source, test: Source | None, benchmark: BenchmarkFiles | None, *others: Any) -> list[PathLike]:
-    """The files and folders among the arguments."""
+    """Returns the files and folders among the arguments."""
     given = [source.data, source.labels, *others]
     if test:
         given += [test.data, test.labels]
@@ -88,10 +87,11 @@ def evaluate(
     recipe: str = "default",
     episodes: int | None = None,
     checkpoints: PathLike | None = None,
-    backbone: "PathLike | Backbone | None" = None,
+    backbone: PathLike | Backbone | None = None,
     label_column: str | int | None = None,
     ignore_columns: str | Sequence[str | int] | None = None,
     header: bool | None = None,
+    encoding: str | None = None,
     top5: bool = False,
     keep_draws: bool = False,
     json_file: PathLike | None = None,
@@ -101,6 +101,7 @@ def evaluate(
     seed: int = 0,
     device: str = "auto",
     verbose: bool = False,
+    white_level: float | str | None = None,
 ) -> Results:
     """Compare methods on novel classes, of which they are given only a few rows. All get the same draws.
 
@@ -132,6 +133,7 @@ def evaluate(
         label_column: for a table, the column of labels, by name or by number from 0.
         ignore_columns: for a table, the columns to leave out.
         header: for a table, whether a row names the columns.
+        encoding: for a text table, its encoding, such as "cp1250", if the one that is detected is wrong.
         top5: whether tables show top-5 accuracy in place of top-1, as the CP-AAN paper's does. Not with `ways`.
         keep_draws: whether to keep each episode's or trial's classes and files, for `Results.draws` and the JSON.
         json_file: a file to write every figure to.
@@ -141,6 +143,8 @@ def evaluate(
         seed: the same seed gives the same classes, draws and results.
         device: "auto", "cpu", "cuda" or "cuda:N".
         verbose: whether to show progress on standard error.
+        white_level: for images of more than 8 bits, the value that stands for white, such as 4095. By default it is
+            taken from the images in `features`. "per-image" scales each image by its own values.
 
     Returns:
         The results. `print` shows them as the command does.
@@ -171,6 +175,8 @@ def evaluate(
     if report and ablation:
         choices, samplings = add_sampling_ablation(choices)
     chosen_device = choose_device(device)
+    table = TableOptions(label_column=label_column, ignore_columns=ignore_columns, header=header, encoding=encoding)
+    encoder = Encoder(backbone, white_level)
     benchmark = _benchmark_files(imagenet_splits, imagenet_part, test, base_classes, min_rows)
     split_options = SplitOptions(base_classes, benchmark, imagenet_part, max(shot_counts), ways, min_rows, seed)
 
@@ -179,9 +185,9 @@ def evaluate(
     exports = export_paths(export)
     outputs = [path for path in (json_file, report, *exports) if path]
     check_outputs(outputs, _named_files(source, test_source, benchmark, base_classes, backbone, checkpoints))
-    opened, opened_test = open_sources(source, test_source, TableOptions(label_column, ignore_columns, header))
+    opened, opened_test = open_sources(source, test_source, table)
     for output in outputs:
-        check_keeps_inputs(output, opened, opened_test)
+        check_writable(output, opened, opened_test)
 
     def checked_split(data: Dataset, test_data: Dataset | None) -> Split:
         split = split_options.split(data, test_data, source.path)
@@ -194,7 +200,7 @@ def evaluate(
     # Embedding can take hours, so a class that is too small is named first.
     if isinstance(opened, ImageSet) or isinstance(opened_test, ImageSet):
         checked_split(without_features(opened), None if opened_test is None else without_features(opened_test))
-    data, test_data = read_features(opened, opened_test, backbone, device, verbose)
+    data, test_data = read_features(opened, opened_test, encoder, device, verbose)
     split = checked_split(data, test_data)
 
     if methods is None and split.base_count == 0:

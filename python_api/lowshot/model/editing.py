@@ -95,7 +95,7 @@ def add(model: Model, dataset: Dataset, verbose: bool = False) -> Model:
     warn_of_rows("Counted once, since their class has them already", dataset, is_repeat)
     if is_repeat.all():
         return model
-    model = replace(model, unlabelled=model.unlabelled.recognising(added))
+    model = replace(model, expects=model.expects.after_adding(dataset), unlabelled=model.unlabelled.recognising(added))
     return _regrouped(model, labels, old_numbers, added.where(~is_repeat), verbose)
 
 
