@@ -20,20 +20,12 @@ from lowshot.io.atomic import PathLike, check_writable
 from lowshot.io.tensor_file import TensorFormat, assembling, checksum, under
 
 VERSION = 2
-_WEIGHTS = "last/"
-_OPTIMISER = "optimiser/"
-_ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
+WEIGHTS_PREFIX = "last/"
+OPTIMISER_PREFIX = "optimiser/"
 
 
 def digest(facts: Any) -> str:
-    """A short checksum.
-
-    Args:
-        facts: anything that JSON can hold.
-
-    Returns:
-        Eight hexadecimal digits.
-    """
+    """A checksum of anything that JSON can hold, as eight hexadecimal digits."""
     return checksum(json.dumps(facts), {})
 
 
@@ -106,14 +98,18 @@ class Checkpoint:
             return None
         description, tensors = self._format.read(self.path)
         with assembling(self.path):
-            read = self._from_version_1 if "identity" in description else self._from_version_2
-            saved = read(description, tensors)
-        if saved is None:
+            if "identity" in description:  # Format 1, in which the rest of the description is the progress.
+                recipe = self.identity.version_1_recipes().get(description.pop("identity"))
+                progress = description
+            else:
+                recipe = description["recipe"] if self._is_this_run(description) else None
+                progress = description["progress"]
+        if recipe is None:
             raise InputError(
                 f"{self.path}: is a checkpoint for other data, settings or seed; delete it or name another"
             )
-        self._recipe = saved.recipe
-        return saved
+        self._recipe = _as_json(recipe)
+        return SavedRun(self._recipe, progress, tensors)
 
     def is_due(self) -> bool:
         """Whether it is time to `save` again."""
@@ -136,37 +132,18 @@ class Checkpoint:
             self._format.write(self.path, description, tensors)
         self._saved_at = time.monotonic()
 
-    def _from_version_2(self, description: dict[str, Any], tensors: dict[str, Tensor]) -> SavedRun | None:
+    def _is_this_run(self, description: dict[str, Any]) -> bool:
         same_request = description["requested"] == _as_json(self.identity.requested)
         same_recipe = description["recipe"] == _as_json(self.identity.recipe)
-        if description["data"] != self.identity.data or not (same_request or same_recipe):
-            return None
-        return SavedRun(description["recipe"], description["progress"], tensors)
-
-    def _from_version_1(self, description: dict[str, Any], tensors: dict[str, Tensor]) -> SavedRun | None:
-        recipe = self.identity.version_1_recipes().get(description["identity"])
-        if recipe is None:
-            return None
-        if self._format.kind == "checkpoint":
-            tensors = {_renamed_from_version_1(name): tensor for name, tensor in tensors.items()}
-        progress = {key: value for key, value in description.items() if key != "identity"}
-        return SavedRun(_as_json(recipe), progress, tensors)
+        return description["data"] == self.identity.data and (same_request or same_recipe)
 
 
 def training_state(module: nn.Module, optimiser: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """What a checkpoint needs of a network and its optimiser.
-
-    Args:
-        module: the network.
-        optimiser: the optimiser of its parameters.
-
-    Returns:
-        Tensors by name, for `Checkpoint.save`. They are not copies.
-    """
-    tensors = module.state_dict(prefix=_WEIGHTS)
+    """The weights of a network and the state of its optimiser, by name, for `Checkpoint.save`. None is a copy."""
+    tensors = module.state_dict(prefix=WEIGHTS_PREFIX)
     for name, parameter in module.named_parameters():
         for key, value in optimiser.state.get(parameter, {}).items():
-            tensors[f"{_OPTIMISER}{name}/{key}"] = value
+            tensors[f"{OPTIMISER_PREFIX}{name}/{key}"] = value
     return tensors
 
 
@@ -178,10 +155,10 @@ def load_training_state(module: nn.Module, optimiser: torch.optim.Optimizer, ten
         optimiser: the optimiser of its parameters.
         tensors: a `SavedRun`'s.
     """
-    module.load_state_dict(under(_WEIGHTS, tensors))
+    module.load_state_dict(under(WEIGHTS_PREFIX, tensors))
     for name, parameter in module.named_parameters():
         state = {}
-        for key, value in under(f"{_OPTIMISER}{name}/", tensors).items():
+        for key, value in under(f"{OPTIMISER_PREFIX}{name}/", tensors).items():
             # A fused optimiser reads its moments in the parameter's own memory order.
             is_moment = value.shape == parameter.shape
             state[key] = torch.empty_like(parameter).copy_(value) if is_moment else value.to(parameter.device)
@@ -189,12 +166,5 @@ def load_training_state(module: nn.Module, optimiser: torch.optim.Optimizer, ten
 
 
 def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings as they come back from a file, where tuples have become lists."""
     return json.loads(json.dumps(dict(settings)))
-
-
-def _renamed_from_version_1(name: str) -> str:
-    """CP-AAN's format 1 had `history`, `<parameter>` and `<parameter>.<key>`."""
-    parameter, _, key = name.rpartition(".")
-    if key in _ADAM_KEYS:
-        return f"{_OPTIMISER}{parameter}/{key}"
-    return name if name == "history" else _WEIGHTS + name

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from lowshot.errors import InputError
+from lowshot.errors import InputError, about
 from lowshot.io.atomic import PathLike, atomic_write
 
 # The whole header goes under one key, because safetensors writes several in an order that changes from run to run.
@@ -20,15 +20,7 @@ _HEADER_KEY = "lowshot"
 
 
 def checksum(description: str, tensors: dict[str, Tensor]) -> str:
-    """A CRC-32, to notice damage or change.
-
-    Args:
-        description: any text.
-        tensors: their values count, in the order of their names.
-
-    Returns:
-        Eight hexadecimal digits.
-    """
+    """The CRC-32 of some text and of the tensors' values, in the order of their names, as eight hexadecimal digits."""
     value = zlib.crc32(description.encode())
     for name in sorted(tensors):
         value = zlib.crc32(tensors[name].detach().cpu().contiguous().numpy().data, value)
@@ -41,14 +33,19 @@ def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 @contextmanager
-def assembling(path: PathLike) -> Iterator[None]:
-    """Goes around building objects from the file at `path`, and reports a failure as damage to that file."""
+def _refusing_with(message: str) -> Iterator[None]:
+    """Turns the errors that a file's wrong content can cause into an InputError with this message."""
     try:
         yield
     except InputError:
         raise
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise InputError(f"{path}: is damaged (its parts do not fit together)") from error
+    except (safetensors.SafetensorError, LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise InputError(message) from error
+
+
+def assembling(path: PathLike) -> AbstractContextManager[None]:
+    """Goes around building objects from the file at `path`, and reports a failure as damage to that file."""
+    return _refusing_with(f"{path}: is damaged (its parts do not fit together)")
 
 
 @dataclass(frozen=True)
@@ -82,40 +79,21 @@ class TensorFormat:
             stream.write(safetensors.torch.save(tensors, {_HEADER_KEY: json.dumps(header)}))
 
     def read(self, path: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """Reads a file.
-
-        Args:
-            path: the file.
-
-        Returns:
-            Its description, and its tensors on the CPU.
-
-        Raises:
-            InputError: if it is missing, damaged, of another kind, or of a later version.
-        """
-        if Path(path).is_dir():
-            raise InputError(f"{path}: is a folder")
-        if not Path(path).is_file():
-            raise InputError(f"{path}: no such file")
-        try:
+        """The description in the file at `path`, and its tensors on the CPU. Any fault in it is an InputError."""
+        with about(path), _refusing_with(f"not a lowshot {self.kind} file, or cut short"):
+            if not Path(path).is_file():
+                raise InputError("is a folder" if Path(path).is_dir() else "no such file")
             with safetensors.safe_open(path, "pt") as file:
                 header = json.loads((file.metadata() or {})[_HEADER_KEY])
-                self._check_header(path, header)
+                if header["kind"] != self.kind:
+                    raise InputError(f"is a lowshot {header['kind']}, not a {self.kind}")
+                if int(header["version"]) > self.version:
+                    raise InputError(
+                        f"has {self.kind} format {header['version']}, and this lowshot reads up to {self.version}; "
+                        "upgrade lowshot"
+                    )
                 # Copies, so that the file can be changed or replaced while they are in use.
                 tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
             if checksum(header["description"], tensors) != header["crc32"]:
-                raise InputError(f"{path}: is damaged (its checksum does not match)")
+                raise InputError("is damaged (its checksum does not match)")
             return json.loads(header["description"]), tensors
-        except InputError:
-            raise
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"{path}: not a lowshot {self.kind} file, or cut short") from error
-
-    def _check_header(self, path: PathLike, header: dict[str, Any]) -> None:
-        if header["kind"] != self.kind:
-            raise InputError(f"{path}: is a lowshot {header['kind']}, not a {self.kind}")
-        if int(header["version"]) > self.version:
-            raise InputError(
-                f"{path}: has {self.kind} format {header['version']}, and this lowshot reads up to {self.version}; "
-                "upgrade lowshot"
-            )

@@ -10,12 +10,12 @@ from lowshot.data.split import Split
 from lowshot.errors import MAX_SEED, InputError, about, check_integer
 from lowshot.evaluation.compare import compare
 from lowshot.evaluation.contenders import add_sampling_ablation, check_base_classes, choose_methods, fit_to_base
+from lowshot.evaluation.imagenet import BenchmarkFiles, find_benchmark_files
 from lowshot.evaluation.n_way import Episodes
 from lowshot.evaluation.results import Results
 from lowshot.io.atomic import PathLike, check_keeps_inputs
 from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.io.image_sets import ImageSet
-from lowshot.io.imagenet import BenchmarkFiles, find_benchmark_files
 from lowshot.io.sources import is_path
 from lowshot.jobs.evaluation_data import (
     Source,

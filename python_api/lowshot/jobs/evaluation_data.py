@@ -10,12 +10,12 @@ import numpy as np
 from lowshot.data.labels import match_labels
 from lowshot.data.split import Split, make_split
 from lowshot.errors import InputError, about
+from lowshot.evaluation.imagenet import BenchmarkFiles, imagenet_split
 from lowshot.images.features import backbone_named, read_data
 from lowshot.images.origin import check_same_origin
 from lowshot.io.atomic import PathLike
 from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.io.image_sets import ImageSet, listing
-from lowshot.io.imagenet import BenchmarkFiles, imagenet_split
 from lowshot.io.sources import is_path, open_data
 from lowshot.io.text_files import read_class_list
 

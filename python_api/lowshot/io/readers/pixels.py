@@ -9,7 +9,6 @@ from lowshot.errors import InputError
 from lowshot.io.image_sets import ImageSet
 
 CHANNEL_COUNTS = (1, 3, 4)
-CIFAR_SHAPE = (3, 32, 32)
 
 
 def is_one_photo(shape: tuple[int, ...]) -> bool:

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from lowshot.errors import InputError
-from lowshot.io.checkpoint import Checkpoint, SavedRun, load_training_state, training_state
+from lowshot.io.checkpoint import (
+    OPTIMISER_PREFIX,
+    WEIGHTS_PREFIX,
+    Checkpoint,
+    SavedRun,
+    load_training_state,
+    training_state,
+)
 from lowshot.methods.cpaan.neighbour_sampling import EpisodeSampler
 from lowshot.methods.cpaan.objective import LOSS_NAMES, Objective
 from lowshot.runtime.devices import GraphedStep
@@ -16,8 +23,17 @@ from lowshot_ext import default_backend
 
 SPACE_PREFIX = "space/"
 _ADAM_BETAS = (0.5, 0.999)
+_ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
 # Steps before a capture, so that libraries have loaded and made their workspaces.
 _EAGER_STEPS = 3
+
+
+def _current_tensor_name(name: str) -> str:
+    """A saved tensor's name in today's format. Format 1 had `<parameter>` and `<parameter>.<key>`, with no prefix."""
+    if "/" in name or name == "history":
+        return name
+    parameter, _, key = name.rpartition(".")
+    return f"{OPTIMISER_PREFIX}{parameter}/{key}" if key in _ADAM_KEYS else WEIGHTS_PREFIX + name
 
 
 class Trainer:
@@ -84,7 +100,8 @@ class Trainer:
 
     def resume(self, saved: SavedRun) -> None:
         """Takes up a `saved` run, before the first step."""
-        load_training_state(self.objective, self.optimiser, saved.tensors)
+        tensors = {_current_tensor_name(name): tensor for name, tensor in saved.tensors.items()}
+        load_training_state(self.objective, self.optimiser, tensors)
         self.history.copy_(saved.tensors["history"])
         self.episodes_done = saved.progress["episodes_done"]
 
