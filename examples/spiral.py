@@ -13,9 +13,9 @@ from torch import Tensor
 
 from lowshot.methods.cpaan.class_covariances import ClassCovariances
 from lowshot.methods.cpaan.gan import Generator
-from lowshot.methods.cpaan.hyperparameters import RECIPES, VARIANTS, Recipe
-from lowshot.methods.cpaan.meta_training import Trainer
-from lowshot.methods.cpaan.neighbour_sampling import Episode
+from lowshot.methods.cpaan.hyperparameters import RECIPES, VARIANTS, CPAANRecipe
+from lowshot.methods.cpaan.meta_training import CPAANTrainer
+from lowshot.methods.cpaan.neighbour_sampling import TranslationEpisode
 from lowshot.methods.cpaan.objective import Objective
 
 TITLES = {"c-gan": "c-GAN", "ccyc-gan": "cCyc-GAN", "cdeli-gan": "cDeLi-GAN", "ccov-gan": "cCov-GAN"}
@@ -48,10 +48,10 @@ class SpiralEpisodes:
     def draw(self, seed: int) -> None:
         torch.manual_seed(seed)
 
-    def episode(self, rows_per_pair: int = TRAINING_ROWS_PER_PAIR) -> Episode:
+    def episode(self, rows_per_pair: int = TRAINING_ROWS_PER_PAIR) -> TranslationEpisode:
         base_classes = torch.tensor([[0, 1], [0, 1]])
         drawn = torch.randint(ROWS_PER_ARM, (2, 2, rows_per_pair))
-        return Episode(
+        return TranslationEpisode(
             novel_prototypes=self.shots.mean(1)[:, None, None],
             novel_rows=self.shots[:, None].expand(-1, 2, -1, -1),
             base_classes=base_classes,
@@ -62,11 +62,11 @@ class SpiralEpisodes:
         )
 
 
-def train(recipe: Recipe, sampler: SpiralEpisodes) -> Objective:
+def train(recipe: CPAANRecipe, sampler: SpiralEpisodes) -> Objective:
     counts = torch.tensor([ROWS_PER_ARM, ROWS_PER_ARM])
     covariances = ClassCovariances(sampler.rows, counts, DIMENSIONS, 2 * TRAINING_ROWS_PER_PAIR, torch.device("cpu"))
     objective = Objective(Generator(DIMENSIONS, recipe), DIMENSIONS, recipe, covariances)
-    Trainer(objective, sampler, seed=0).train()
+    CPAANTrainer(objective, sampler, seed=0).train()
     return objective
 
 
@@ -77,7 +77,7 @@ def draw_arms(axes: Axes, arms: Tensor, colours: tuple[str, ...], alpha: float =
 
 
 @torch.no_grad()
-def draw_generated(axes: Axes, objective: Objective, episode: Episode) -> None:
+def draw_generated(axes: Axes, objective: Objective, episode: TranslationEpisode) -> None:
     novel = objective.to_novel(episode.base_rows, episode.base_prototypes, episode.novel_prototypes)
     draw_arms(axes, novel, NOVEL_COLOURS)
     if objective.recipe.cycle_weight:

@@ -11,7 +11,7 @@ from lowshot.evaluation import all_classes, n_way
 from lowshot.evaluation.compare import episode_accuracy
 from lowshot.evaluation.contenders import choose_methods, fit_to_base
 from lowshot.evaluation.fitted_method import FittedMethod
-from lowshot.evaluation.n_way import Episodes, Picks
+from lowshot.evaluation.n_way import EpisodeRows, Episodes
 from lowshot.methods.interface import Run
 
 CPU = torch.device("cpu")
@@ -75,8 +75,8 @@ def test_an_episode_depends_on_no_other_query_or_episode(name, classes):
     _, support, queries = Episodes(ways=3, queries=6, count=5).draw(split, 2, 0)
     together = n_way.predict_episodes(model, support, queries)
     assert (together == torch.arange(3)[:, None]).double().mean() > 0.7
-    last_support = Picks(support.features, support.numbers[4:])
-    two_queries = Picks(queries.features, queries.numbers[4:, :, [3, 1]])
+    last_support = EpisodeRows(support.features, support.numbers[4:])
+    two_queries = EpisodeRows(queries.features, queries.numbers[4:, :, [3, 1]])
     alone = n_way._predict_by_model(model, last_support, two_queries)
     assert alone.flatten().tolist() == together[4:, :, [3, 1]].flatten().tolist()
 

@@ -206,3 +206,18 @@ def test_faulty_labels_matter_only_if_they_are_needed(tmp_path):
     assert read_labelled(tmp_path / "a.npz", NUMBERS)[1].tolist() == NUMBERS.tolist()
     with pytest.raises(InputError, match="row 0 holds nan"):
         read_labelled(tmp_path / "a.npz")
+
+
+def test_ragged_labels_in_a_pickle_are_a_fault_of_the_labels_and_not_damage(tmp_path):
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps({"features": X, "labels": [[1], [1, 2]] * 6}))
+    assert open_data(tmp_path / "a.pkl").labels is None
+    with pytest.raises(InputError, match=r"row 0 holds \[1\]"):
+        read_labelled(tmp_path / "a.pkl")
+
+
+@pytest.mark.parametrize(("name", "message"), [("features", "must have shape"), ("x", "would inflate")])
+def test_a_huge_hdf5_array_is_refused_by_its_header(name, message, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset(name, (70, 1024, 1024), "f4", compression="gzip")
+    with pytest.raises(InputError, match=message):
+        read_features(tmp_path / "a.h5")

@@ -10,7 +10,7 @@ from lowshot.data.classes import ClassRows
 from lowshot.methods import Run
 from lowshot.methods.cpaan import augmenter
 from lowshot.methods.cpaan.hyperparameters import RECIPES, VARIANTS
-from lowshot.methods.cpaan.meta_training import Trainer
+from lowshot.methods.cpaan.meta_training import CPAANTrainer
 from lowshot.methods.cpaan.neighbour_sampling import neighbour_weights
 from lowshot.methods.cpaan.objective import LOSS_NAMES
 from lowshot.methods.registry import Choice, choose_method
@@ -29,9 +29,17 @@ def cpaan(data, **options):
 
 
 @pytest.fixture
+def unbroken(data):
+    """The rows that a whole run generates. Comparing with them proves something only if training has moved them."""
+    rows = cpaan(data).generate(9, 20)
+    assert not np.array_equal(cpaan(data, episodes=7).generate(9, 20), rows)
+    return rows
+
+
+@pytest.fixture
 def interrupted(data, tmp_path, monkeypatch):
     """The checkpoint of a run that was stopped after 7 episodes of 12."""
-    prepare = Trainer.prepare
+    prepare = CPAANTrainer.prepare
 
     def prepare_or_stop(trainer, episode):
         if episode == 7:
@@ -40,33 +48,29 @@ def interrupted(data, tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(augmenter, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-        patch.setattr(Trainer, "prepare", prepare_or_stop)
+        patch.setattr(CPAANTrainer, "prepare", prepare_or_stop)
         with pytest.raises(KeyboardInterrupt):
             cpaan(data, checkpoint=tmp_path / "run")
     return tmp_path / "run"
 
 
-def test_a_resumed_run_equals_an_unbroken_one(data, interrupted, capsys):
-    unbroken = cpaan(data).generate(9, 20)
+def test_a_resumed_run_equals_an_unbroken_one(data, interrupted, unbroken, capsys):
     resumed = cpaan(data, checkpoint=interrupted, verbose=True).generate(9, 20)
     shown = capsys.readouterr().err
     assert "at episode 7" in shown
     assert "12/12, 0 s left" in shown
     np.testing.assert_array_equal(resumed, unbroken)
-    assert not np.array_equal(cpaan(data, episodes=7).generate(9, 20), unbroken)
     assert not np.array_equal(cpaan(data, random_state=1).generate(9, 20), unbroken)
 
 
-def test_a_resumed_run_keeps_its_recipe_when_the_defaults_change(data, interrupted, monkeypatch, tmp_path, capsys):
-    unbroken = cpaan(data).generate(9, 20)
+def test_a_resumed_run_keeps_its_recipe_under_new_defaults(data, interrupted, unbroken, monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(RECIPES, "default", replace(RECIPES["paper"], head="linear"))
     cpaan(data, checkpoint=interrupted, verbose=True).save(tmp_path / "model")
     assert "with covariance_loss=pooled as it began" in capsys.readouterr().err
     np.testing.assert_array_equal(LowShotClassifier.load(tmp_path / "model").generate(9, 20), unbroken)
 
 
-def test_a_resumed_run_keeps_its_axes_where_they_would_come_out_flipped(data, interrupted, monkeypatch):
-    unbroken = cpaan(data).generate(9, 20)
+def test_a_resumed_run_keeps_its_axes_where_they_would_come_out_flipped(data, interrupted, unbroken, monkeypatch):
     fit = WhitenedSpace.fit
 
     def flipped_fit(space, rows):
@@ -126,6 +130,23 @@ def test_the_covariance_loss_teaches_a_plain_generator_the_real_covariance(class
     for loss in ("pooled", "per-pair"):
         trained = translations(x, y, f"{spec}:episodes=150:covariance_weight=5:covariance_loss={loss}")
         assert covariance_error(*trained) < 0.4 * min(untrained, without)
+
+
+def test_training_teaches_the_default_recipe_the_spread_of_each_kind_of_class():
+    """Untrained, the generator only shifts rows, so sources of two kinds give every new class a blend of both."""
+    labels = np.repeat(np.arange(14), [60] * 12 + [5] * 2)
+    centres = np.array([[-4, 0, 0], [4, 0, 0]])
+    deviations = np.array([[1, 1.5, 0.5], [1, 0.5, 1.5]])
+    kinds = labels % 2
+    features = np.random.default_rng(0).normal(centres[kinds], deviations[kinds])
+
+    def spread_error(episodes):
+        spec = "cpaan:hidden=32:sampling=uniform:learning_rate=0.005:halvings=2"
+        model = LowShotClassifier(spec, episodes=episodes).fit(features, labels)
+        generated = np.stack([model.generate(label, 500).std(0) for label in (12, 13)])
+        return np.abs(np.log(generated / deviations))[:, 1:].mean()
+
+    assert spread_error(300) < 0.85 * spread_error(0)
 
 
 def test_training_lowers_the_cycle_loss(classes):

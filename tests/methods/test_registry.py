@@ -48,7 +48,8 @@ def _plugin(tmp_path, monkeypatch):
     "spec", ["cpaan:sampling=hard:head=linear", "c-gan", "covariance-prior:ridge=0.5:cosine=false"]
 )
 def test_settings_are_spelled_as_they_are_read(spec):
-    assert spell(*choose_method(spec)) == spec
+    choice = choose_method(spec)
+    assert spell(choice.name, choice.settings) == spec
 
 
 def test_a_methods_own_settings_win():
@@ -98,7 +99,7 @@ def test_a_bad_registration_is_refused(name, method, message):
 
 def test_a_class_is_built_from_the_seed():
     choice = choose_method(Mine)
-    assert tuple(choice) == ("Mine", {"norm": 1.0, "note": "plain"})
+    assert (choice.name, choice.settings) == ("Mine", {"norm": 1.0, "note": "plain"})
     assert choice.build(4, seed=1).offset == choice.build(4, seed=1).offset != choice.build(4, seed=2).offset
 
 
@@ -110,7 +111,8 @@ def test_an_instance_is_copied_with_its_settings_and_weights():
     assert built.offset is not instance.offset
     with pytest.raises(InputError, match="built for 4 features, but the data has 5"):
         choose_method(instance).build(5)
-    assert choose_method(spell(*choose_method(CPAAN(4, hidden=3)))).build(4).recipe == CPAAN(4, hidden=3).recipe
+    choice = choose_method(CPAAN(4, hidden=3))
+    assert choose_method(spell(choice.name, choice.settings)).build(4).recipe == CPAAN(4, hidden=3).recipe
 
 
 def test_a_model_of_an_unregistered_class_loads_once_it_is_registered(data, tmp_path):

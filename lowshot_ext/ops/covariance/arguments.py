@@ -28,11 +28,12 @@ class Pairs(NamedTuple):
     right: Side
     rank: int  # m, but at most D
     left_is_matrix: bool
-    matrix_noise: float  # eigenvalues below this share of a given matrix's size are its rounding
+    matrix_noise: float  # eigenvalues below this fraction of a given matrix's size are its rounding
     batch: tuple[int, ...]  # the shape of the result
 
 
 def _row_sets(name: str, rows: Tensor, mask_name: str, mask: Tensor | None, dtype: torch.dtype) -> Side:
+    """Checks sets of rows [..., n, D] and their mask, and flattens their leading axes."""
     *leading, count, dimensions = rows.shape
     if not (0 < count <= MAX_ROWS and 0 < dimensions <= MAX_DIMENSIONS):
         raise ValueError(
@@ -57,7 +58,7 @@ def _matrices(name: str, matrices: Tensor, dtype: torch.dtype) -> Side:
 
 
 def _broadcast(side: Side, batch: tuple[int, ...]) -> Side:
-    """Repeat sets by index, so that no data is copied."""
+    """The side with its sets repeated to the shape `batch`. They are repeated by index, so no data is copied."""
     if side.batch == batch:
         return side
     sets = torch.arange(side.data.shape[0], device=side.data.device).view(side.batch)
@@ -65,13 +66,13 @@ def _broadcast(side: Side, batch: tuple[int, ...]) -> Side:
 
 
 def _matrix_noise(dtype: torch.dtype) -> float:
-    """Eigenvalues below this share of a given matrix's size come from the rounding of its entries."""
+    """The fraction of a given matrix's size below which an eigenvalue comes from the rounding of its entries."""
     # torch.compile(dynamic=True) makes a module's float constants symbolic, and then fails to pass one to two kernels.
     return 2.0**-46 if dtype == torch.float64 else 2.0**-21
 
 
-def _pairs(left: Side, right: Side, m: int, batch: tuple[int, ...], matrices: Tensor | None = None) -> Pairs:
-    """`matrices` is the left side as the user gave it, if that is not rows."""
+def _checked_pairs(left: Side, right: Side, m: int, batch: tuple[int, ...], matrices: Tensor | None = None) -> Pairs:
+    """Joins two sides, after checking the size of their eigenproblem. `matrices` is the left one, if it is not rows."""
     _, left_rows, dimensions = left.data.shape
     if dimensions > MAX_EIGENPROBLEM_SIZE and left_rows + right.data.shape[1] > MAX_EIGENPROBLEM_SIZE:
         raise ValueError(
@@ -82,7 +83,7 @@ def _pairs(left: Side, right: Side, m: int, batch: tuple[int, ...], matrices: Te
     return Pairs(left, right, rank, matrices is not None, noise, batch)
 
 
-def _indexed(name: str, side: Side, pairs: Tensor, column: int) -> Side:
+def _chosen_by_pairs(name: str, side: Side, pairs: Tensor, column: int) -> Side:
     """The side with each pair's set taken from a column of `pairs`."""
     if len(side.batch) != 1:
         raise ValueError(f"with pairs, {name} must have exactly one leading axis, got {side.batch}")
@@ -91,19 +92,21 @@ def _indexed(name: str, side: Side, pairs: Tensor, column: int) -> Side:
 
 
 def for_covariance(x: Tensor, mask: Tensor | None) -> Side:
+    """The checked arguments of `covariance`."""
     check.check_real("x", x, "[..., n, D]", 2)
     return _row_sets("x", x, "mask", mask, check.working_dtype(x))
 
 
 def for_norm(a: Tensor, m: int) -> Pairs:
-    """A matrix's norm is its distance to a set of no rows."""
+    """The checked arguments of `ky_fan_norm`, as the distance from each matrix to a set of no rows."""
     check.check_real("a", a, "[..., D, D]", 2)
     left = _matrices("a", a, check.working_dtype(a))
     no_rows = left.data.new_empty(left.data.shape[0], 0, a.shape[-1])
-    return _pairs(left, Side(no_rows, None, left.batch), m, left.batch, a)
+    return _checked_pairs(left, Side(no_rows, None, left.batch), m, left.batch, a)
 
 
 def for_distance(x: Tensor, y: Tensor, m: int, x_mask: Tensor | None, y_mask: Tensor | None) -> Pairs:
+    """The checked arguments of `covariance_distance`."""
     check.check_real("x", x, "[..., n, D]", 2)
     check.check_real("y", y, "[..., k, D]", 2, x)
     check.check_same_width("x", x, "y", y)
@@ -111,10 +114,11 @@ def for_distance(x: Tensor, y: Tensor, m: int, x_mask: Tensor | None, y_mask: Te
     left = _row_sets("x", x, "x_mask", x_mask, dtype)
     right = _row_sets("y", y, "y_mask", y_mask, dtype)
     batch = check.broadcast("x", left.batch, "y", right.batch)
-    return _pairs(_broadcast(left, batch), _broadcast(right, batch), m, batch)
+    return _checked_pairs(_broadcast(left, batch), _broadcast(right, batch), m, batch)
 
 
 def for_distance_to(cov: Tensor, y: Tensor, m: int, pairs: Tensor | None, y_mask: Tensor | None) -> Pairs:
+    """The checked arguments of `covariance_distance_to`."""
     check.check_real("cov", cov, "[..., D, D]", 2)
     check.check_real("y", y, "[..., k, D]", 2, cov)
     dtype = check.working_dtype(cov, y)
@@ -123,9 +127,11 @@ def for_distance_to(cov: Tensor, y: Tensor, m: int, pairs: Tensor | None, y_mask
     check.check_same_width("cov", cov, "y", y)
     if pairs is None:
         batch = check.broadcast("cov", left.batch, "y", right.batch)
-        return _pairs(_broadcast(left, batch), _broadcast(right, batch), m, batch, cov)
+        return _checked_pairs(_broadcast(left, batch), _broadcast(right, batch), m, batch, cov)
 
     check.check_integers("pairs", pairs, cov)
     if pairs.dim() != 2 or pairs.shape[1] != 2:
         raise ValueError(f"pairs must have shape [P, 2], got {tuple(pairs.shape)}")
-    return _pairs(_indexed("cov", left, pairs, 0), _indexed("y", right, pairs, 1), m, (pairs.shape[0],), cov)
+    return _checked_pairs(
+        _chosen_by_pairs("cov", left, pairs, 0), _chosen_by_pairs("y", right, pairs, 1), m, (pairs.shape[0],), cov
+    )

@@ -58,7 +58,7 @@ class CovarianceFunction(torch.autograd.Function):
 
 
 def _distance_forward(ctx: Any, op: str, backend: str, pairs: Pairs, *inputs: Tensor) -> Tensor:
-    """`inputs` are the sides as the user gave them: the left one, and the right one if there is one."""
+    """Runs the kernel, and saves what backward needs. `inputs` are the one or two sides as the user gave them."""
     require_kernel(op, backend, inputs[0])
     left, right = pairs.left, pairs.right
     values, factors = native_backend.distance_forward(

@@ -6,7 +6,7 @@ from lowshot_ext._backends import Backend, choose_backend
 from lowshot_ext._kernel import distinct
 from lowshot_ext.ops.covariance import arguments, functions, torch_backend
 
-# Each of the Triton kernels' programs goes through all of a set's rows, so a few long sets leave the card idle.
+# Each of the Triton kernels' programs goes through all of a set's rows, so a few long sets leave the GPU idle.
 _MAX_ROWS_OF_FEW_SETS = 4096
 _MIN_RESULT_VALUES_TO_FILL_A_GPU = 2048**2
 

@@ -10,7 +10,7 @@ from lowshot_ext._derivatives import first_order_only, first_order_result
 from lowshot_ext._precision import product
 from lowshot_ext.ops.covariance.arguments import Pairs, Side
 
-# Eigenvalues below these shares of the traces are rounding, as in csrc/covariance/distance.h.
+# Eigenvalues below these fractions of the traces are rounding, as in csrc/covariance/distance.h.
 _GRAM_NOISE = 2e-9
 _COVARIANCE_NOISE = 1e-14
 _MAX_SOLVED_AT_ONCE = 1024
@@ -29,7 +29,7 @@ def _centred(rows: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def covariance(rows: Side) -> Tensor:
-    """[*batch, D, D]. A shared offset is taken off first, which is exact, so that the mean of the rest rounds less."""
+    """Each set's covariance, [*batch, D, D]. A common offset is taken off first, so that the mean rounds less."""
     x = rows.data
     if rows.mask is None:
         shifted = x - x.detach()[:, :1]
@@ -44,8 +44,8 @@ def covariance(rows: Side) -> Tensor:
     return matrices.view(*rows.batch, x.shape[-1], x.shape[-1])
 
 
-def _in_batches(solve: Callable[[Tensor], Any], matrices: Tensor) -> list[Tensor]:
-    """cuSOLVER's workspace grows with the batch whatever the matrices' size, and it fails on tens of thousands."""
+def _solve_in_batches(solve: Callable[[Tensor], Any], matrices: Tensor) -> list[Tensor]:
+    """`solve(matrices)`, a part at a time on a GPU, where cuSOLVER fails on tens of thousands of matrices."""
     if matrices.is_cpu or matrices.shape[0] <= _MAX_SOLVED_AT_ONCE:
         return list(solve(matrices))
     solutions = [solve(batch) for batch in matrices.split(_MAX_SOLVED_AT_ONCE)]
@@ -78,7 +78,7 @@ def _signed_axes(left: Tensor, right: Tensor, pairs: Pairs) -> tuple[Tensor, Ten
             left = reduced.mT[:, :left_rows]
             right = reduced.mT[:, left_rows:]
         difference = left.mT @ left
-    values, vectors = _in_batches(torch.linalg.eigh, difference - right.mT @ right)
+    values, vectors = _solve_in_batches(torch.linalg.eigh, difference - right.mT @ right)
     magnitudes, top = values.abs().topk(min(pairs.rank, values.shape[1]))
 
     noise = traces * (_COVARIANCE_NOISE if basis is None else _GRAM_NOISE)
@@ -86,7 +86,7 @@ def _signed_axes(left: Tensor, right: Tensor, pairs: Pairs) -> tuple[Tensor, Ten
         size = magnitudes[:, :1]
         if right.shape[1]:
             gram = right @ right.mT if right.shape[1] < right.shape[2] else right.mT @ right
-            (spectrum,) = _in_batches(lambda part: [torch.linalg.eigvalsh(part)], gram)
+            (spectrum,) = _solve_in_batches(lambda part: [torch.linalg.eigvalsh(part)], gram)
             size = size.maximum(2 * spectrum[:, -1:])
         noise = noise.maximum(pairs.matrix_noise * size)
     signs = (values.gather(1, top).sign() * (magnitudes > noise)).where(finite, torch.nan)
@@ -95,7 +95,10 @@ def _signed_axes(left: Tensor, right: Tensor, pairs: Pairs) -> tuple[Tensor, Ten
 
 
 def distances(pairs: Pairs) -> Tensor:
-    """With the axes held fixed, the distance is a quadratic whose gradient is the truncated-SVD one."""
+    """Each pair's distance: the sum of sign * (left variance - right variance) along the top m eigenvectors.
+
+    The eigenvectors are held fixed, so that autograd gives the gradient of the truncated SVD.
+    """
     left = first_order_only(pairs.left.data, pairs.right.data)
     right = first_order_only(pairs.right.data, pairs.left.data)
     left = _per_pair(left.double() if pairs.left_is_matrix else _centred(left, pairs.left.mask), pairs.left.chosen)

@@ -30,7 +30,7 @@ def _valid(mask: tl.tensor, first: tl.tensor, i: tl.tensor, rows: tl.tensor) -> 
 def _centre(
     x: tl.tensor, mask: tl.tensor, out: tl.tensor, rows: tl.int32, dimensions: tl.int32, TILE: tl.constexpr
 ) -> None:
-    """A program owns some columns of one set."""
+    """Writes z = (x - mean) / sqrt(count), with zeros for masked rows. A program takes some columns of one set."""
     set_index, _, j = tile_of(1, dimensions, 1, TILE // 2)
     first = set_index * rows
     sums = tl.zeros((TILE, TILE // 2), tl.float64)
@@ -54,7 +54,7 @@ def _centre(
 def _gram(
     z: tl.tensor, out: tl.tensor, rows: tl.int32, dimensions: tl.int32, TILE: tl.constexpr, STEP: tl.constexpr
 ) -> None:
-    """z' z. A program above the diagonal also writes its tile's mirror image, and one below it does nothing."""
+    """Writes z' z. A program above the diagonal also writes its tile's mirror image, and one below does nothing."""
     set_index, i, j = tile_of(dimensions, dimensions, TILE, TILE)
     z += set_index * rows * dimensions
     out += set_index * dimensions * dimensions
@@ -82,7 +82,7 @@ def _multiply(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """z times a square matrix, over the root of the count of valid rows."""
+    """Writes z @ square / sqrt(count), where count is the number of rows that are not masked."""
     set_index, i, j = tile_of(rows, dimensions, TILE, TILE)
     z += set_index * rows * dimensions
     square += set_index * dimensions * dimensions
@@ -104,7 +104,7 @@ def _multiply(
 def _launches(
     sets: int, rows: int, dimensions: int, dtype: torch.dtype, *_variant: object
 ) -> tuple[RepeatedLaunch, ...]:
-    """For centring, the product, and the backward product. Each device and kind of mask needs its own."""
+    """The launches of `_centre`, `_gram` and `_multiply`. `_variant` keeps each device and kind of mask apart."""
     warps = 8 if dtype == torch.float64 else 4  # With fewer, float64's tiles would spill.
     return (
         RepeatedLaunch(_centre, tile_count(sets, 1, dimensions, 1, _TILE // 2), warps, stages=2),
@@ -128,6 +128,7 @@ def matrix_forward(rows: Tensor, mask: Tensor | None, batch: list[int]) -> tuple
 
 @kernel(matrix_gradient)
 def matrix_backward(centred: Tensor, mask: Tensor | None, upstream: Tensor) -> Tensor:
+    """The rows' gradient, z (G + G') / sqrt(count), for the upstream gradient G."""
     *batch, count, dimensions = centred.shape
     sets = math.prod(batch)
     gradient = matrix_gradient(centred)

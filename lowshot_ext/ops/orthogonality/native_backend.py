@@ -19,12 +19,12 @@ from lowshot_ext._validation import as_dtype, working_dtype
 _MAX_KEPT_BYTES = 32 << 20
 
 
-class _Kept(threading.local):
+class _ThreadWorkspace(threading.local):
     workspace: Tensor | None = None
     size = 0
 
 
-_kept = _Kept()
+_thread_workspace = _ThreadWorkspace()
 
 
 def _outputs(weights: list[Tensor], _shapes: Any, _free: Any, with_gradients: bool, as_scalar: bool) -> list[Tensor]:
@@ -42,7 +42,7 @@ def penalties(
     weights = [dense(weight) for weight in weights]
     for gradient in gradients:
         prefer_huge_pages(gradient)
-    workspace, size = _kept.workspace, _kept.size
+    workspace, size = _thread_workspace.workspace, _thread_workspace.size
     # If the workspace is too small, the kernel does nothing but return the size that it needs.
     while needed := C.penalties(
         is_double=values.dtype is torch.float64,
@@ -57,7 +57,7 @@ def penalties(
     ):
         workspace, size = new_workspace(needed, values), needed
         if size <= _MAX_KEPT_BYTES:
-            _kept.workspace, _kept.size = workspace, size
+            _thread_workspace.workspace, _thread_workspace.size = workspace, size
     return results
 
 

@@ -16,8 +16,8 @@ from lowshot_ext.ops.orthogonality.arguments.layers import current_weight, find_
 _NOISE_IN_EPSILONS = 8  # A filter's residual that is no larger than this comes from rounding.
 
 
-def _root(squares: Tensor, weights: Sequence[Tensor], scale_free: bool) -> Tensor:
-    """The square root, with value and gradient 0 where only rounding is left: its direction means nothing."""
+def _square_root(squares: Tensor, weights: Sequence[Tensor], scale_free: bool) -> Tensor:
+    """The roots of squared penalties. Where only rounding is left, the value and the gradient are 0."""
     noise = (_NOISE_IN_EPSILONS * torch.finfo(squares.dtype).eps) ** 2
     if scale_free:
         is_zero = squares <= noise
@@ -26,7 +26,7 @@ def _root(squares: Tensor, weights: Sequence[Tensor], scale_free: bool) -> Tenso
     return squares.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)
 
 
-def _on_kernel(settings: Any, backend: str, weights: Sequence[Tensor], scale_free: bool) -> Tensor:
+def _squares_by_kernel(settings: Any, backend: str, weights: Sequence[Tensor], scale_free: bool) -> Tensor:
     function = functions.ScaleFreePenaltyFunction if scale_free else functions.OrthogonalityPenaltyFunction
     return function.apply(settings, backend, torch.is_grad_enabled(), *weights)
 
@@ -39,8 +39,8 @@ def _penalties(
     if chosen == "torch":
         squares = torch_backend.penalties(weights, arguments.describe(weights, settings), scale_free)
     else:
-        squares = _on_kernel(settings, chosen, weights, scale_free)
-    return squares if squared else _root(squares, weights, scale_free)
+        squares = _squares_by_kernel(settings, chosen, weights, scale_free)
+    return squares if squared else _square_root(squares, weights, scale_free)
 
 
 def orthogonality_penalty(
@@ -84,7 +84,7 @@ def orthogonality_penalty(
     if squared:
         chosen = choose_backend("orthogonality_penalty", backend, weight)
         if chosen != "torch":
-            return _on_kernel(settings, chosen, (weight,), scale_free)
+            return _squares_by_kernel(settings, chosen, (weight,), scale_free)
     return _penalties((weight,), (settings,), squared, scale_free, backend).sum()
 
 

@@ -16,7 +16,7 @@ Scale = float | Tensor
 
 
 class LossOptions(NamedTuple):
-    """As in `torch.nn.functional.cross_entropy`."""
+    """The options of a loss, which mean what they do in `torch.nn.functional.cross_entropy`."""
 
     weight: Tensor | None
     ignore_index: int
@@ -25,11 +25,13 @@ class LossOptions(NamedTuple):
 
 
 def _expanded(tensor: Tensor, batch: tuple[int, ...], item_axes: int) -> Tensor:
+    """The tensor with leading shape `batch` before its last `item_axes` axes. Nothing is copied."""
     shape = tuple(tensor.shape)
     return tensor if shape[:-item_axes] == batch else tensor.expand(*batch, *shape[-item_axes:])
 
 
 def for_means(x: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor, int]:
+    """The checked arguments of `class_prototypes`."""
     check.check_real("x", x, "[..., n, D]", 2)
     check.check_integers("labels", labels, x)
     num_classes = check.positive_int("num_classes", num_classes)
@@ -48,7 +50,7 @@ def for_means(x: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tens
 
 
 def _check_pair(queries: Tensor, prototypes: Tensor) -> tuple[int, ...]:
-    """Returns the broadcast of their leading shapes."""
+    """Checks queries and prototypes, and returns the broadcast of their leading shapes."""
     check.check_real("queries", queries, "[..., Q, D]", 2)
     check.check_real("prototypes", prototypes, "[..., C, D]", 2, queries)
     check.check_same_width("queries", queries, "prototypes", prototypes)
@@ -69,8 +71,8 @@ def align(queries: Tensor, prototypes: Tensor, batch: tuple[int, ...]) -> tuple[
     return _expanded(queries, batch, 2), prototypes if is_shared else _expanded(prototypes, batch, 2)
 
 
-def _are_ready(queries: Tensor, prototypes: Tensor) -> bool:
-    """The usual case in few steps, since for a small search the checks cost more than the arithmetic."""
+def _need_no_conversion(queries: Tensor, prototypes: Tensor) -> bool:
+    """Whether both are float32 with matching shapes: a quick test, as full checks can cost more than a small search."""
     if not (isinstance(queries, Tensor) and isinstance(prototypes, Tensor) and queries.device == prototypes.device):
         return False
     if not (queries.dtype is prototypes.dtype is torch.float32):
@@ -88,12 +90,14 @@ def _are_ready(queries: Tensor, prototypes: Tensor) -> bool:
 
 
 def for_scores(queries: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
-    if _are_ready(queries, prototypes):
+    """The checked arguments of `prototype_logits` and `prototype_log_softmax`."""
+    if _need_no_conversion(queries, prototypes):
         return queries, prototypes
     return align(queries, prototypes, _check_pair(queries, prototypes))
 
 
 def for_topk(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor, int]:
+    """The checked arguments of `prototype_topk`."""
     queries, prototypes = for_scores(queries, prototypes)
     k = check.positive_int("k", k)
     if k > prototypes.shape[-2]:
@@ -104,7 +108,7 @@ def for_topk(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tenso
 def loss_options(
     prototypes: Tensor, weight: Tensor | None, ignore_index: int, label_smoothing: float, reduction: str
 ) -> LossOptions:
-    """`prototypes` must have been checked already."""
+    """The checked options of `prototype_cross_entropy`, for `prototypes` that `for_loss` has returned."""
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
     if type(ignore_index) is not int:
@@ -120,6 +124,7 @@ def loss_options(
 
 
 def for_loss(queries: Tensor, prototypes: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The checked tensors of `prototype_cross_entropy`."""
     batch = _check_pair(queries, prototypes)
     check.check_tensor("target", target, queries)
     is_soft = target.is_floating_point()

@@ -13,14 +13,15 @@ from lowshot_ext.ops.prototypes import arguments, native_backend, torch_backend
 from lowshot_ext.ops.prototypes.arguments import Scale
 
 
-def _save(ctx: Any, queries: Tensor, prototypes: Tensor, scale: Scale, *others: Tensor | None) -> None:
+def _save_inputs(ctx: Any, queries: Tensor, prototypes: Tensor, scale: Scale, *others: Tensor | None) -> None:
+    """Saves the inputs and any other tensors for backward. The scale may be a tensor or a number."""
     is_tensor = type(scale) is not float and isinstance(scale, Tensor)  # The first test is the quicker one.
     ctx.scale_number = None if is_tensor else scale
     ctx.save_for_backward(queries, prototypes, scale if is_tensor else None, *others)
 
 
-def _restore(ctx: Any) -> tuple[Tensor, Tensor, Scale, list[Tensor]]:
-    """What `_save` was given."""
+def _saved_inputs(ctx: Any) -> tuple[Tensor, Tensor, Scale, list[Tensor]]:
+    """The queries, prototypes, scale and other tensors that `_save_inputs` was given."""
     queries, prototypes, scale_tensor, *others = ctx.saved_tensors
     return queries, prototypes, ctx.scale_number if scale_tensor is None else scale_tensor, others
 
@@ -96,7 +97,7 @@ def _scores_forward(
     out, *distances = native_backend.scores(
         aligned_queries, aligned_prototypes, scale_tensor, scale_number, ctx.normalise, keep_distances
     )
-    _save(ctx, queries, prototypes, scale, *distances)
+    _save_inputs(ctx, queries, prototypes, scale, *distances)
     return out
 
 
@@ -114,7 +115,7 @@ class _ScoresFunction(torch.autograd.Function):
         Returns:
             The gradients of the queries, the prototypes and a scale that is a tensor; None for the other arguments.
         """
-        queries, prototypes, scale, (distances,) = _restore(ctx)
+        queries, prototypes, scale, (distances,) = _saved_inputs(ctx)
         if needs_reference(upstream[0]):
 
             def reference(queries: Tensor, prototypes: Tensor, scale: Scale) -> Tensor:
@@ -233,7 +234,9 @@ class PrototypeCrossEntropyFunction(torch.autograd.Function):
         loss, *gradients = native_backend.loss(
             aligned_queries, aligned_prototypes, scale_tensor, scale_number, aligned_target, *options, with_gradients
         )
-        _save(ctx, queries, prototypes, scale, target, weight, None if with_gradients else aligned_target, *gradients)
+        _save_inputs(
+            ctx, queries, prototypes, scale, target, weight, None if with_gradients else aligned_target, *gradients
+        )
         return loss
 
     @staticmethod
@@ -247,7 +250,7 @@ class PrototypeCrossEntropyFunction(torch.autograd.Function):
         Returns:
             The gradient of each real-valued tensor that needs one, and None for the other arguments.
         """
-        queries, prototypes, scale, (target, weight, aligned_target, *gradients) = _restore(ctx)
+        queries, prototypes, scale, (target, weight, aligned_target, *gradients) = _saved_inputs(ctx)
         is_target_learned = ctx.needs_input_grad[2]
         is_weight_learned = weight is not None and weight.requires_grad
         # Learned soft targets and class weights are rare, and the gradient of the first is a Q x C array anyway.

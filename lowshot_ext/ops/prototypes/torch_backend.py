@@ -17,7 +17,7 @@ _MAX_FLOAT32_ROWS = 1024  # Longer sums of rows would lose digits.
 _MAX_DIFFERENCES_ON_CPU = 1 << 18
 _MAX_DIFFERENCES_ELSEWHERE = 1 << 25
 _MAX_FUSED_CLASSES = 32  # In a compiled graph, the number of classes decides instead.
-_CLOSE_SHARE = 1 / 8  # Below this share of |q|^2 + |p|^2, the expanded square has lost too many digits.
+_CLOSE_FRACTION = 1 / 8  # Below this fraction of |q|^2 + |p|^2, the expanded square has lost too many digits.
 _MAX_REDONE_PER_QUERY = 8
 _MAX_FLOAT64_LOGITS = 1 << 16
 _MIN_FLOAT32_LOSS = 0.05
@@ -25,7 +25,7 @@ _DEFAULT_IGNORE_INDEX = -100
 
 
 def means(x: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """[..., C, D]"""
+    """The mean row of each class, [..., C, D]."""
     checked = check_range("labels", labels, classes)
     safe = labels if checked else labels.clamp(0, classes - 1)
     *batch, rows, dimensions = x.shape
@@ -46,7 +46,7 @@ def means(x: Tensor, labels: Tensor, classes: int) -> Tensor:
     return class_means * torch.where((safe == labels).all(-1), 1.0, torch.nan).to(x.dtype)[..., None, None]
 
 
-def _by_differences(queries: Tensor, prototypes: Tensor) -> Tensor:
+def _distances_by_differences(queries: Tensor, prototypes: Tensor) -> Tensor:
     return (queries[..., :, None, :] - prototypes[..., None, :, :]).square().sum(-1)
 
 
@@ -58,7 +58,7 @@ def distances_to(queries: Tensor, prototypes: Tensor, chosen: Tensor) -> Tensor:
 
 
 def _centred(queries: Tensor, prototypes: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Both, less the median of three prototypes, which one outlier cannot move."""
+    """Queries and prototypes, less the median of three prototypes, which one outlier cannot move."""
     fixed = prototypes.detach()
     if torch.compiler.is_compiling():  # A plain index would tie the graph to one number of classes.
         fixed = fixed.index_select(-2, torch.arange(3, device=fixed.device) * (fixed.shape[-2] - 1) // 2)
@@ -68,39 +68,39 @@ def _centred(queries: Tensor, prototypes: Tensor, dtype: torch.dtype) -> tuple[T
     return queries - centre, prototypes - centre
 
 
-def _expanded(queries: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
+def _expanded_square(queries: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
     """2 q.p - |p|^2, which is minus the squared distance but for a constant in each row; and |p|^2."""
     norms = prototypes.square().sum(-1)[..., None, :]
     return product(queries, 2 * prototypes.mT).sub_(norms), norms.detach()
 
 
 def _by_one_product(queries: Tensor, prototypes: Tensor, may_shift: bool) -> Tensor | None:
-    """`_closeness` in the inputs' type, with the pairs that cancel redone; or None if there are too many of those.
+    """`_negative_distances` by one product in the inputs' type, with close pairs redone; None if they are too many.
 
     Under vmap, every member of the batch gets as many pairs redone as the one that needs most.
     """
     centred_queries, centred_prototypes = _centred(queries, prototypes, queries.dtype)
-    shifted, prototype_norms = _expanded(centred_queries, centred_prototypes)
-    # A pair cancels where `shifted + _CLOSE_SHARE * |p|^2` passes this limit.
-    limit = torch.linalg.vector_norm(centred_queries.detach(), dim=-1, keepdim=True).square() * (1 - _CLOSE_SHARE)
+    shifted, prototype_norms = _expanded_square(centred_queries, centred_prototypes)
+    # A pair cancels where `shifted + _CLOSE_FRACTION * |p|^2` passes this limit.
+    limit = torch.linalg.vector_norm(centred_queries.detach(), dim=-1, keepdim=True).square() * (1 - _CLOSE_FRACTION)
     # This bounds that sum over each row, which usually spares a second Q x C array.
-    bound = shifted.detach().amax(-1, keepdim=True).add(prototype_norms.amax(-1, keepdim=True), alpha=_CLOSE_SHARE)
+    bound = shifted.detach().amax(-1, keepdim=True).add(prototype_norms.amax(-1, keepdim=True), alpha=_CLOSE_FRACTION)
     redone_per_query = 0
     if not without_transforms(bound <= limit).all():
-        nearness = shifted.detach().add(prototype_norms, alpha=_CLOSE_SHARE)
+        nearness = shifted.detach().add(prototype_norms, alpha=_CLOSE_FRACTION)
         redone_per_query = int(without_transforms((nearness > limit).sum(-1)).max())
     if redone_per_query > _MAX_REDONE_PER_QUERY:
         return None
     if redone_per_query == 0 and may_shift:
         return shifted
-    closeness = shifted.sub_(centred_queries.square().sum(-1, keepdim=True))
+    negated = shifted.sub_(centred_queries.square().sum(-1, keepdim=True))
     if redone_per_query == 0:
-        return closeness
+        return negated
     close = nearness.masked_fill(nearness.isnan(), -torch.inf).topk(redone_per_query).indices
-    return closeness.scatter(-1, close, -distances_to(queries, prototypes, close))
+    return negated.scatter(-1, close, -distances_to(queries, prototypes, close))
 
 
-def _closeness(queries: Tensor, prototypes: Tensor, may_shift: bool = False) -> Tensor:
+def _negative_distances(queries: Tensor, prototypes: Tensor, may_shift: bool = False) -> Tensor:
     """Minus the squared distances [..., Q, C], in the inputs' type or in float64.
 
     With `may_shift`, each row may be off by a constant, which a softmax ignores.
@@ -114,22 +114,22 @@ def _closeness(queries: Tensor, prototypes: Tensor, may_shift: bool = False) -> 
     else:
         is_small = differences <= (_MAX_DIFFERENCES_ON_CPU if queries.is_cpu else _MAX_DIFFERENCES_ELSEWHERE)
     if is_small:
-        return -_by_differences(queries, prototypes)
-    if can_read(queries) and (closeness := _by_one_product(queries, prototypes, may_shift)) is not None:
-        return closeness
+        return -_distances_by_differences(queries, prototypes)
+    if can_read(queries) and (negated := _by_one_product(queries, prototypes, may_shift)) is not None:
+        return negated
     # Close pairs are many, or cannot be looked for. Float64 has digits to spare for them.
     queries, prototypes = _centred(queries, prototypes, torch.float64)
-    closeness = _expanded(queries, prototypes)[0] - queries.square().sum(-1, keepdim=True)
+    negated = _expanded_square(queries, prototypes)[0] - queries.square().sum(-1, keepdim=True)
     # This takes off rounding above zero without cutting the derivatives there.
-    return closeness - closeness.detach().clamp(min=0)
+    return negated - negated.detach().clamp(min=0)
 
 
 def _logits(queries: Tensor, prototypes: Tensor, scale: Scale, may_shift: bool) -> Tensor:
     scale_tensor, scale_number = split_scale(scale, queries)
-    closeness = _closeness(queries, prototypes, may_shift)
+    negated = _negative_distances(queries, prototypes, may_shift)
     if scale_tensor is not None:
-        return closeness * scale_tensor
-    return closeness if scale_number == 1 else closeness * scale_number
+        return negated * scale_tensor
+    return negated if scale_number == 1 else negated * scale_number
 
 
 def scores(queries: Tensor, prototypes: Tensor, scale: Scale, normalise: bool) -> Tensor:
@@ -140,7 +140,7 @@ def scores(queries: Tensor, prototypes: Tensor, scale: Scale, normalise: bool) -
 
 
 def loss(queries: Tensor, prototypes: Tensor, target: Tensor, scale: Scale, options: LossOptions) -> Tensor:
-    """A scalar, or [..., Q] if it is not reduced."""
+    """The cross-entropy of the logits: a scalar, or [..., Q] if it is not reduced."""
     logits = _logits(queries, prototypes, scale, may_shift=True)
     weight, ignore_index, label_smoothing, reduction = options
     classes = logits.shape[-1]
@@ -178,13 +178,13 @@ def loss(queries: Tensor, prototypes: Tensor, target: Tensor, scale: Scale, opti
 
 
 def topk(queries: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Squared distances and indices, each [..., Q, k]."""
+    """The squared distances to each query's k nearest prototypes, and their indices, each [..., Q, k]."""
     chunks: tuple[Tensor, ...] = (queries,)
     # A loop would tie a compiled or traced graph to one shape.
     if can_read(queries):
         cells_per_query = max(1, math.prod(queries.shape[:-2]) * prototypes.shape[-2])
         chunks = queries.split(1 + _MAX_TOPK_CELLS // cells_per_query, -2)
-    results = [_closeness(chunk, prototypes).neg().topk(k, largest=False) for chunk in chunks]
+    results = [_negative_distances(chunk, prototypes).neg().topk(k, largest=False) for chunk in chunks]
     if len(results) == 1:
         distances, nearest = results[0]
     else:

@@ -38,7 +38,7 @@ class ClassRows:
 
     @classmethod
     def group(cls, features: Features, classes: np.ndarray | Tensor, count: int) -> "ClassRows":
-        """All rows, by class.
+        """Groups all the rows of some features by class.
 
         Args:
             features: [N, D].
@@ -76,7 +76,7 @@ class ClassRows:
         return torch.arange(len(self.order)) - self.starts[self.labels]
 
     def where(self, keep: Tensor) -> "ClassRows":
-        """The same classes with fewer rows.
+        """Selects some of the rows, and keeps every class.
 
         Args:
             keep: bool [rows].
@@ -87,7 +87,7 @@ class ClassRows:
         return replace(self, order=self.order[keep], counts=self.labels[keep].bincount(minlength=len(self)))
 
     def classes(self, keep: Tensor) -> "ClassRows":
-        """Fewer classes.
+        """Selects some of the classes, with all their rows.
 
         Args:
             keep: bool [classes].
@@ -98,7 +98,7 @@ class ClassRows:
         return replace(self, order=self.order[keep[self.labels]], counts=self.counts[keep])
 
     def reordered(self, classes: Tensor) -> "ClassRows":
-        """Some classes, numbered afresh.
+        """Selects some of the classes, and numbers them from 0 in the order given.
 
         Args:
             classes: the class numbers to keep, in their new order.
@@ -112,7 +112,7 @@ class ClassRows:
         return replace(self, order=self.order[torch.arange(len(shifts)) + shifts], counts=counts)
 
     def first(self, limit: int | Tensor) -> "ClassRows":
-        """The first rows of each class.
+        """Selects the first rows of each class.
 
         Args:
             limit: the most to keep, for all classes alike or as [classes].
@@ -122,19 +122,8 @@ class ClassRows:
         """
         return self.where(self.ranks < (limit[self.labels] if isinstance(limit, Tensor) else limit))
 
-    def after(self, limit: Tensor) -> "ClassRows":
-        """The rows that `first` leaves out.
-
-        Args:
-            limit: [classes], how many to skip.
-
-        Returns:
-            A new selection.
-        """
-        return self.where(self.ranks >= limit[self.labels])
-
     def shuffled(self, seed: int) -> "ClassRows":
-        """A random order within each class.
+        """Puts the rows of each class in a random order.
 
         Args:
             seed: what decides the order.
@@ -146,7 +135,8 @@ class ClassRows:
         by_class = self.labels[mixed].argsort(stable=True)
         return replace(self, order=self.order[mixed[by_class]])
 
-    def _read(self, part: slice | Tensor) -> Tensor:
+    def _read_rows(self, part: slice | Tensor) -> Tensor:
+        """Some of the selected rows, through `transform`, as float32 on the features' own device."""
         places = self.order[part]
         if isinstance(self.features, Tensor):
             rows = self.features.index_select(0, places.to(self.features.device)).float()
@@ -163,17 +153,17 @@ class ClassRows:
         Returns:
             Float32 [rows, D] on the CPU.
         """
-        return self._read(part).cpu()
+        return self._read_rows(part).cpu()
 
     def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Rows on the features' own device, and their classes on the CPU, a few megabytes at a time."""
-        return self._chunks(_CHUNK_VALUES)
+        """Yields rows on the features' own device, with their classes on the CPU, a few megabytes at a time."""
+        return self._chunks_of_size(_CHUNK_VALUES)
 
-    def _chunks(self, values: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def _chunks_of_size(self, values: int) -> Iterator[tuple[Tensor, Tensor]]:
         step = 1 + values // self.dimensions
         for first in range(0, len(self.order), step):
             part = slice(first, first + step)
-            yield self._read(part), self.labels[part]
+            yield self._read_rows(part), self.labels[part]
 
     def mapped(self, function: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
         """Applies a function to every row, with no second copy on the way.
@@ -194,9 +184,9 @@ class ClassRows:
 
     @cached_property
     def means(self) -> Tensor:
-        """[classes, D] on the CPU. A class with no rows has zeros."""
+        """The mean row of each class, [classes, D] on the CPU. A class with no rows has zeros."""
         sums = torch.zeros(len(self), self.dimensions, dtype=torch.float64)
-        for rows, labels in self._chunks(_CHUNK_VALUES_FOR_MEANS):
+        for rows, labels in self._chunks_of_size(_CHUNK_VALUES_FOR_MEANS):
             first = int(labels[0])
             counts = (labels - first).bincount()
             means = class_prototypes(rows, (labels - first).to(rows.device), len(counts)).cpu()
@@ -231,7 +221,7 @@ class ClassMemory:
 
     @classmethod
     def empty(cls, dimensions: int, is_base: Tensor) -> "ClassMemory":
-        """Classes that have no rows yet.
+        """Makes the memory of classes that have no rows yet.
 
         Args:
             dimensions: D.
@@ -245,16 +235,16 @@ class ClassMemory:
 
     @property
     def examples(self) -> ClassRows:
-        """`example_rows`, by class."""
+        """The `example_rows`, grouped by class."""
         return ClassRows(self.example_rows.numpy(), torch.arange(len(self.example_rows)), self.example_counts)
 
     @property
     def teacher(self) -> "ClassMemory":
-        """The memory in which to look for base classes."""
+        """The memory that holds the base classes. It is this one, except in an episode."""
         return self
 
     def grown(self, new: ClassRows, examples_per_class: int) -> "ClassMemory":
-        """Adds rows.
+        """Adds rows to the classes' means, counts and examples.
 
         Args:
             new: prepared rows. Their classes are numbered as here, and may go on past the last.
@@ -284,8 +274,9 @@ class ClassMemory:
             A new memory.
         """
         counts = self.counts - gone.counts
-        shares = gone.counts / counts.clamp(min=1)
-        return replace(self, means=self.means + shares[:, None] * (self.means - gone.means), counts=counts)
+        # Taking k rows of mean g from n rows of mean m leaves the mean m + k / (n - k) * (m - g).
+        gone_per_row_left = gone.counts / counts.clamp(min=1)
+        return replace(self, means=self.means + gone_per_row_left[:, None] * (self.means - gone.means), counts=counts)
 
     def with_examples(self, examples: ClassRows) -> "ClassMemory":
         """Replaces the examples.
@@ -310,19 +301,20 @@ class ClassMemory:
         """
         is_kept = numbers >= 0
 
-        def summed(values: Tensor) -> Tensor:
+        def summed_by_new_class(values: Tensor) -> Tensor:
             return values.new_zeros(count, *values.shape[1:]).index_add(0, numbers[is_kept], values[is_kept])
 
-        counts = summed(self.counts)
-        shares = self.counts / counts[numbers].clamp(min=1)
+        counts = summed_by_new_class(self.counts)
+        # A merged class's mean is that of its parts' means, weighted by their counts.
+        weights = self.counts / counts[numbers].clamp(min=1)
         example_classes = numbers[self.examples.labels]
         order = example_classes.argsort(stable=True)
         return ClassMemory(
-            means=summed(self.means * shares[:, None]),
+            means=summed_by_new_class(self.means * weights[:, None]),
             counts=counts,
-            is_base=summed(self.is_base.long()) > 0,
+            is_base=summed_by_new_class(self.is_base.long()) > 0,
             example_rows=self.example_rows[order[example_classes[order] >= 0]],
-            example_counts=summed(self.example_counts),
+            example_counts=summed_by_new_class(self.example_counts),
         )
 
 
@@ -334,7 +326,7 @@ class EpisodeMemory(ClassMemory):
 
     @classmethod
     def of(cls, support: Tensor, base: ClassMemory) -> "EpisodeMemory":
-        """From the support rows.
+        """Makes an episode's memory from its support rows.
 
         Args:
             support: prepared rows [ways, shots, D].
@@ -347,5 +339,5 @@ class EpisodeMemory(ClassMemory):
 
     @property
     def teacher(self) -> ClassMemory:
-        """The memory in which to look for base classes."""
+        """The memory that holds the base classes, none of which is in the episode."""
         return self.base

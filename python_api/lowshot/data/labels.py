@@ -28,7 +28,7 @@ def canonical_text(label: str) -> str:
 
 
 def plain_spelling(label: str) -> str:
-    """What all spellings of a label share: `1.0` and `1` give `1`. Other numbers, such as `007`, stay as they are."""
+    """The form in which labels are compared: `1.0` and `1` give `1`. Other numbers, such as `007`, stay as they are."""
     text = canonical_text(label)
     if _WHOLE_FLOAT.fullmatch(text) and Decimal(text) % 1 == 0:
         return str(int(Decimal(text)))
@@ -40,8 +40,8 @@ def is_whole_number(label: str) -> bool:
     return _INTEGER.fullmatch(plain_spelling(label)) is not None
 
 
-def _text_array(labels: Sequence[str]) -> np.ndarray:
-    """Canonical text. Lengths are checked before numpy makes room for them."""
+def _canonical_text_array(labels: Sequence[str]) -> np.ndarray:
+    """An array of the labels' `canonical_text`. Lengths are checked before numpy makes room for them."""
     canonical = {label: canonical_text(label) for label in set(labels)}
     longest = max(canonical, key=lambda label: len(canonical[label]), default="")
     if len(canonical_text(longest)) > MAX_LABEL_LENGTH:
@@ -52,7 +52,7 @@ def _text_array(labels: Sequence[str]) -> np.ndarray:
     return np.array([canonical[label] for label in labels], dtype=str)
 
 
-def _from_objects(items: list[Any]) -> np.ndarray:
+def _array_from_objects(items: list[Any]) -> np.ndarray:
     """An array of text or of numbers, from Python values, numpy scalars or 0-d tensors."""
     items = [item.item() if getattr(item, "ndim", None) == 0 else item for item in items]
     is_text = bool(items) and isinstance(items[0], (str, bytes))
@@ -62,7 +62,7 @@ def _from_objects(items: list[Any]) -> np.ndarray:
     if not is_text:
         return np.array(items)
     try:
-        return _text_array([item.decode() if isinstance(item, bytes) else item for item in items])
+        return _canonical_text_array([item.decode() if isinstance(item, bytes) else item for item in items])
     except UnicodeDecodeError as error:
         raise InputError("labels are bytes, but not UTF-8") from error
 
@@ -101,9 +101,9 @@ def as_labels(labels: Any, rows: int) -> np.ndarray:
     if array.dtype.kind == "U":
         texts = array.tolist()
         is_canonical = all(text == canonical_text(text) and len(text) <= MAX_LABEL_LENGTH for text in set(texts))
-        return array if is_canonical else _text_array(texts)
+        return array if is_canonical else _canonical_text_array(texts)
     if array.dtype.kind in "OST":
-        array = _from_objects(array.tolist())
+        array = _array_from_objects(array.tolist())
     if array.dtype.kind not in "Uiubf":
         raise InputError(f"labels must be text or whole numbers, got {array.dtype}")
     if array.dtype.kind == "f":
@@ -116,7 +116,7 @@ def as_labels(labels: Any, rows: int) -> np.ndarray:
 
 def text_labels(cells: Sequence[str]) -> np.ndarray:
     """Labels [rows] from text, kept as text, in canonical form. `1` and `1.0` are one label."""
-    distinct, places = np.unique(_text_array(cells), return_inverse=True)
+    distinct, places = np.unique(_canonical_text_array(cells), return_inverse=True)
     first_names: dict[str, str] = {}
     merged = [first_names.setdefault(plain_spelling(name), name) for name in distinct.tolist()]
     return np.array(merged, dtype=str)[places]
@@ -145,7 +145,7 @@ def typed_labels(cells: Sequence[str] | np.ndarray) -> np.ndarray:
 
 
 def _warn_of_lookalikes(names: Iterable[Any]) -> None:
-    """Such classes may be a slip or, as with letters of an alphabet, be meant. So they are named and kept apart."""
+    """Warn of the first two names that differ only in case or form. They stay apart, as an alphabet's letters must."""
     first_names: dict[str, str] = {}
     for name in sorted(name for name in set(names) if isinstance(name, str)):
         first = first_names.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
@@ -156,11 +156,13 @@ def _warn_of_lookalikes(names: Iterable[Any]) -> None:
             return
 
 
-def _unlike(given: np.ndarray, known: np.ndarray) -> InputError:
+def _kind_mismatch_error(given: np.ndarray, known: np.ndarray) -> InputError:
+    """The error for labels of another kind than the known ones, such as text against numbers."""
     return InputError(f"the known labels are like {known[0].item()!r}, but these are like {given[0].item()!r}")
 
 
 def _match_text(given: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """The given labels as text, with the known spelling for each that names a known class."""
     known_names = set(known.tolist())
     by_spelling = {plain_spelling(name): name for name in sorted(known_names, reverse=True)}
     distinct, places = np.unique(given, return_inverse=True)
@@ -173,20 +175,21 @@ def _match_text(given: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def _match_numbers(given: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """The given labels as numbers or booleans, in the known labels' type if that changes no value."""
     if given.dtype.kind == "U":
         texts = given.tolist()
         if known.dtype.kind == "b" and all(text.lower() in _BOOLEANS for text in texts):
             return np.array([_BOOLEANS[text.lower()] for text in texts])
         words = [not is_whole_number(text) for text in texts]
         if any(words):
-            raise _unlike(given[words], known)
+            raise _kind_mismatch_error(given[words], known)
         given = typed_labels(texts)
     with np.errstate(invalid="ignore", over="ignore"):
         converted = given.astype(known.dtype)
     if converted.tolist() == given.tolist():
         return converted
     if known.dtype.kind == "b":
-        raise _unlike(given[converted != given], known)
+        raise _kind_mismatch_error(given[converted != given], known)
     return given
 
 
@@ -216,7 +219,7 @@ def match_labels(given: Any, known: np.ndarray, from_text: bool = False) -> np.n
         return labels
     known_are_text = known.dtype.kind == "U"
     if (labels.dtype.kind == "U") != known_are_text and not from_text:
-        raise _unlike(labels, known)
+        raise _kind_mismatch_error(labels, known)
     return _match_text(labels, known) if known_are_text else _match_numbers(labels, known)
 
 

@@ -20,14 +20,14 @@ _TOPS = (1, 5)
 
 
 class _Ranks(NamedTuple):
-    """For each query, how many classes come before its own. NaN says only that some class does."""
+    """For each query, how many classes rank above its own. NaN means at least one, from an estimator with no scores."""
 
     among_all: Tensor  # [queries]
     among_novel: Tensor  # [queries of novel classes]
 
 
-def _batches(queries: ClassRows) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each batch's place, rows and classes. Its rows and its scores are small, however many classes there are.
+def _query_batches(queries: ClassRows) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yields a slice of the queries, with its rows and classes, small enough that its scores take little memory.
 
     Callers write into results that they made beforehand. A small result kept from each batch would pin the freed
     scores in the heap, which grows by gigabytes.
@@ -62,11 +62,11 @@ def mark_classes_ahead(scores: Tensor, labels: Tensor) -> Tensor:
 
 
 def _ranks_by_model(model: FittedMethod, split: Split, shots: ClassRows) -> _Ranks:
-    """Among the novel classes, the base classes' scores are masked."""
+    """Ranks the queries by a method that is given the shots. The novel ranks ignore the base classes' scores."""
     grown = model.grown(shots)
     base_ahead = torch.empty(len(split.queries.order))
     novel_ahead = torch.empty_like(base_ahead)
-    for batch, rows, labels in _batches(split.queries):
+    for batch, rows, labels in _query_batches(split.queries):
         scores = grown.scores(rows)
         check_scores(scores, len(rows), len(split.names))
         is_ahead = mark_classes_ahead(scores, labels)
@@ -76,9 +76,9 @@ def _ranks_by_model(model: FittedMethod, split: Split, shots: ClassRows) -> _Ran
 
 
 def _ranks_by_predictor(predictor: Predictor, queries: ClassRows) -> Tensor:
-    """The predicted class comes first, whatever the scores say. They order the other classes."""
+    """The rank [queries] of each query's own class. The predicted class comes first, and scores order the rest."""
     ranks = torch.empty(len(queries.order))
-    for batch, rows, labels in _batches(queries):
+    for batch, rows, labels in _query_batches(queries):
         predicted = predictor.predict(rows)
         scores = predictor.scores(rows)
         is_unscored = scores.isnan().any(1)
@@ -88,7 +88,7 @@ def _ranks_by_predictor(predictor: Predictor, queries: ClassRows) -> Tensor:
 
 
 def _ranks_by_learner(learner: Learner, split: Split, shots: ClassRows) -> _Ranks:
-    """A learner's predictions cannot be masked, so it is fitted to the novel classes alone, and again to all."""
+    """Ranks the queries by two fits of a learner, whose scores cannot be masked: to the novel classes, and to all."""
     is_novel = ~split.is_base
     among_novel = _ranks_by_predictor(learner.fit(shots.classes(is_novel)), split.queries.classes(is_novel))
     if split.base_count == 0:
@@ -106,8 +106,8 @@ def _top_accuracy(ranks: Tensor, counts: Tensor, top: int) -> np.ndarray:
     return np.bincount(torch.repeat_interleave(counts), hits) / counts.numpy()
 
 
-def _one_trial(method: FittedMethod | Learner, split: Split, shots: ClassRows) -> dict[str, np.ndarray]:
-    """Each class's accuracy, for each metric."""
+def _trial_accuracies(method: FittedMethod | Learner, split: Split, shots: ClassRows) -> dict[str, np.ndarray]:
+    """For each metric, each class's accuracy when the method is given these shots."""
     if isinstance(method, FittedMethod):
         ranks = _ranks_by_model(method, split, shots)
     else:
@@ -128,7 +128,8 @@ def _items_by_class(rows: ClassRows, items: np.ndarray) -> list[list[object]]:
     return [items[numbers.numpy()].tolist() for numbers in rows.order.split(rows.counts.tolist())]
 
 
-def _draws(split: Split, shots: int, trials: int, seed: int, items: np.ndarray) -> list[Draw]:
+def _describe_draws(split: Split, shots: int, trials: int, seed: int, items: np.ndarray) -> list[Draw]:
+    """Each trial's classes, shots and queries, by the names in `items`."""
     classes = split.names.tolist()
     queries = _items_by_class(split.queries, items[split.query_offset :])
     return [Draw(classes, _items_by_class(split.shots(shots, seed, trial), items), queries) for trial in range(trials)]
@@ -164,11 +165,13 @@ def evaluate_lowshot(
     for run in progress(range(len(runs)), "Evaluating", verbose):
         name, count = runs[run]
         with about(f"method {name!r}"):
-            found = [_one_trial(methods[name], split, split.shots(count, seed, trial)) for trial in range(trials)]
-        by_trial_and_class = {metric: np.stack([trial[metric] for trial in found]) for metric in found[0]}
+            by_trial = [
+                _trial_accuracies(methods[name], split, split.shots(count, seed, trial)) for trial in range(trials)
+            ]
+        by_trial_and_class = {metric: np.stack([trial[metric] for trial in by_trial]) for metric in by_trial[0]}
         per_class = {metric: table.mean(0) for metric, table in by_trial_and_class.items()}
         per_trial = {metric: table.mean(1) for metric, table in by_trial_and_class.items()}
         results.record(name, count, per_class, per_trial)
     if items is not None:
-        results.kept_draws = {count: _draws(split, count, trials, seed, items) for count in shots}
+        results.kept_draws = {count: _describe_draws(split, count, trials, seed, items) for count in shots}
     return results

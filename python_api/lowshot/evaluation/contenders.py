@@ -21,7 +21,7 @@ from lowshot.runtime.progress import note
 # Moving and scaling the features changes nothing for these, so they can be fitted to novel rows with no leak.
 _NEED_NO_BASE = ("prototypes", "logistic")
 # Another name for cpaan, which "all" would otherwise train twice.
-_ALIAS = "ccov-gan"
+_CPAAN_ALIAS = "ccov-gan"
 _SAMPLINGS = ("soft", "hard", "uniform")
 
 Choices = dict[str, Choice | EstimatorLearner]
@@ -31,7 +31,7 @@ def _is_method(spec: object) -> bool:
     return isinstance(spec, Method) or (isinstance(spec, type) and issubclass(spec, Method))
 
 
-def _choose(spec: Any, recipe: str, episodes: int | None, seed: int) -> Choice | EstimatorLearner:
+def _choose_method_or_estimator(spec: Any, recipe: str, episodes: int | None, seed: int) -> Choice | EstimatorLearner:
     if isinstance(spec, str) or _is_method(spec):
         return choose_method(spec, recipe, episodes)
     if not is_estimator(spec):
@@ -41,8 +41,8 @@ def _choose(spec: Any, recipe: str, episodes: int | None, seed: int) -> Choice |
     return EstimatorLearner(spec, seed)
 
 
-def _named(specs: Iterable[Any]) -> dict[str, Any]:
-    """Text is its own name, and an object is named after its class."""
+def _specs_by_name(specs: Iterable[Any]) -> dict[str, Any]:
+    """The methods under the names that results give them: text as it is, and an object by its class. "all" expands."""
     named: dict[str, Any] = {}
     for spec in specs:
         if not isinstance(spec, str):
@@ -50,7 +50,7 @@ def _named(specs: Iterable[Any]) -> dict[str, Any]:
             if named.setdefault(name, spec) is not spec:
                 raise InputError(f"two methods are called {name}; give a dict, with a name for each")
         elif spec == "all":
-            named |= {name: name for name in method_names() if name != _ALIAS}
+            named |= {name: name for name in method_names() if name != _CPAAN_ALIAS}
         else:
             named[spec] = spec
     return named
@@ -71,13 +71,13 @@ def choose_methods(specs: Any, recipe: str = "default", episodes: int | None = N
     """
     if isinstance(specs, str) or is_estimator(specs) or not isinstance(specs, Iterable):
         specs = [specs]
-    named = specs if isinstance(specs, Mapping) else _named(specs)
+    named = specs if isinstance(specs, Mapping) else _specs_by_name(specs)
     if not named:
         raise InputError("methods must name at least one method")
     for name in named:
         if not isinstance(name, str) or not name:
             raise InputError(f"each method's name must be text, got {name!r}")
-    return {name: _choose(spec, recipe, episodes, seed) for name, spec in named.items()}
+    return {name: _choose_method_or_estimator(spec, recipe, episodes, seed) for name, spec in named.items()}
 
 
 def add_sampling_ablation(choices: Choices) -> tuple[Choices, dict[str, str]]:
@@ -126,7 +126,7 @@ def check_base_classes(split: Split, choices: Choices) -> None:
 
 
 def _checkpoint_file(folder: Path, name: str) -> Path:
-    """A method's name may hold characters that a file's cannot."""
+    """The checkpoint of the method with this name, in which characters that a file name cannot hold are escaped."""
     return folder / (quote(name.replace(":", ","), safe=",=+") + ".checkpoint")
 
 
@@ -137,7 +137,10 @@ def _fit_to_base_classes(choice: Choice, training: ClassRows, run: Run, device: 
     return FittedMethod.fit(choice, training, True, run, device)
 
 
-def _without_base_classes(choice: Choice, split: Split, run: Run, device: torch.device) -> FittedMethod | MethodLearner:
+def _fit_without_base_classes(
+    choice: Choice, split: Split, run: Run, device: torch.device
+) -> FittedMethod | MethodLearner:
+    """A method that knows no class yet, or a learner if the method would learn from the rows it is fitted to."""
     if choice.name not in _NEED_NO_BASE:
         return MethodLearner(choice, run.seed, device)
     # A few rows give the features' centre and scale. The model then forgets them.
@@ -146,8 +149,8 @@ def _without_base_classes(choice: Choice, split: Split, run: Run, device: torch.
     return replace(model, memory=ClassMemory.empty(rows.dimensions, model.memory.is_base))
 
 
-class _CompetingClasses:
-    """Leaves a model that trained on all of a benchmark's base classes with those that compete, and all their rows."""
+class _BenchmarkBaseClasses:
+    """The base classes that compete in a benchmark's split. Methods train on more classes than these."""
 
     def __init__(self, split: Split, benchmark: Benchmark) -> None:
         self.rows = split.pool.classes(split.is_base)
@@ -156,6 +159,7 @@ class _CompetingClasses:
         self.plain_memory: ClassMemory | None = None
 
     def _memory(self, method: Method) -> ClassMemory:
+        """The memory of these classes for a method, with every row of them if it keeps rows."""
         empty = ClassMemory.empty(self.rows.dimensions, torch.ones(len(self.rows), dtype=torch.bool))
         prepared = method.prepared(self.rows)
         all_rows = int(self.rows.counts.max())
@@ -167,8 +171,8 @@ class _CompetingClasses:
             self.plain_memory = empty.grown(prepared, all_rows)
         return self.plain_memory
 
-    def narrowed(self, model: FittedMethod) -> FittedMethod:
-        """`model`, which knows every training class, as a model of the split's base classes."""
+    def restrict(self, model: FittedMethod) -> FittedMethod:
+        """A copy of `model`, which knows every training class, that has only these classes."""
         memory = self._memory(model.method)
         method = model.method.renumbered(self.numbers, model.memory.is_base).updated(memory)
         return replace(model, method=method, memory=memory)
@@ -191,16 +195,16 @@ def fit_to_base(split: Split, choices: Choices, run: Run, device: torch.device) 
     folder = Path(run.checkpoint) if run.checkpoint else None
     if folder:
         folder.mkdir(exist_ok=True)
-    competing = _CompetingClasses(split, split.benchmark) if split.benchmark else None
+    benchmark_classes = _BenchmarkBaseClasses(split, split.benchmark) if split.benchmark else None
     fitted: dict[str, FittedMethod | Learner] = {}
     for name, choice in choices.items():
         if isinstance(choice, EstimatorLearner):
             fitted[name] = choice
         elif split.base_count == 0:
-            fitted[name] = _without_base_classes(choice, split, run, device)
+            fitted[name] = _fit_without_base_classes(choice, split, run, device)
         else:
             note(f"Fitting {name}", run.verbose)
             checkpoint = _checkpoint_file(folder, name) if folder else None
             model = _fit_to_base_classes(choice, split.training, replace(run, checkpoint=checkpoint), device)
-            fitted[name] = competing.narrowed(model) if competing else model
+            fitted[name] = benchmark_classes.restrict(model) if benchmark_classes else model
     return fitted

@@ -39,15 +39,15 @@ class FittedMethod:
         return cls(chosen.name, reason, method, memory).grown(data)
 
     def grown(self, new: ClassRows) -> "FittedMethod":
-        """With these rows too, and nothing fitted again. Their classes are numbered as here, or go on past the last."""
+        """A copy that has these rows too, with nothing fitted again. Their classes are numbered as here, or are new."""
         memory = self.memory.grown(self.method.prepared(new), self.method.examples_per_class(self.memory))
         return replace(self, method=self.method.updated(memory, new.counts > 0), memory=memory)
 
     @torch.no_grad()
     def scores(self, features: Tensor) -> Tensor:
-        """[rows, classes]"""
+        """Scores [rows, classes] for features [rows, D], higher for likelier classes."""
         return self.method(features.to(self.method.device, torch.float32))
 
     def generate(self, which: Tensor, count: int) -> Tensor:
-        """Synthetic features [classes under the mask, count, D]."""
+        """Generates features [classes, count, D] for the classes that the mask `which` marks."""
         return generate_features(self.name, self.method, self.memory, which, count)

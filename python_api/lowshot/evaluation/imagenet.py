@@ -25,7 +25,7 @@ class BenchmarkFiles(NamedTuple):
 
 
 class _ClassLists(NamedTuple):
-    """Indices into `names`."""
+    """The benchmark's class names, and its training, base and novel classes as indices into them."""
 
     names: np.ndarray
     training: np.ndarray
@@ -51,6 +51,7 @@ def find_benchmark_files(folder: Path) -> BenchmarkFiles:
 
 
 def _read_class_lists(path: Path, part: int) -> _ClassLists:
+    """The classes of the validation part (1) or the test part (2), from label_idx.json."""
     lists = read_json(path)
     if not isinstance(lists, dict) or not isinstance(lists.get("label_names"), list):
         raise InputError("has no list called label_names")
@@ -77,7 +78,7 @@ def _read_class_lists(path: Path, part: int) -> _ClassLists:
 
 
 def _read_shots(path: Path, labels: np.ndarray, novel: np.ndarray, novel_names: np.ndarray, shots: int) -> np.ndarray:
-    """Row numbers [novel classes, shots]."""
+    """The row numbers [novel classes, shots] that a split file lists, after checking that their labels agree."""
     table = read_json(path)
     try:
         rows = np.array(table, dtype=np.int64)[novel, :shots]

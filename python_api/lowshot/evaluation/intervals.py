@@ -1,7 +1,7 @@
 """95% intervals, over classes and over episodes.
 
 Episodes and trials reuse the same rows, so an interval over them says only how well they measure those rows.
-Each class's accuracy rests on rows of its own, so the spread among classes holds the chance of the rows too.
+Each class's accuracy rests on rows of its own, so an interval over classes also covers the choice of rows.
 """
 
 from typing import NamedTuple
@@ -43,32 +43,33 @@ class Interval(NamedTuple):
         return self.text(sign)
 
 
-def _interval(shares: np.ndarray, standard_errors: float) -> Interval:
-    mean = 100 * float(shares.mean())
-    if len(shares) < 2 or np.isnan(mean):
+def _interval(accuracies: np.ndarray, standard_errors: float) -> Interval:
+    """The mean of the values, with a margin of so many standard errors, in percent."""
+    mean = 100 * float(accuracies.mean())
+    if len(accuracies) < 2 or np.isnan(mean):
         return Interval(mean, None)
-    return Interval(mean, 100 * float(standard_errors * shares.std(ddof=1) / np.sqrt(len(shares))))
+    return Interval(mean, 100 * float(standard_errors * accuracies.std(ddof=1) / np.sqrt(len(accuracies))))
 
 
-def estimate(shares: np.ndarray) -> Interval:
+def estimate(accuracies: np.ndarray) -> Interval:
     """Student's t-interval, which holds for few values too.
 
     Args:
-        shares: each class's or each trial's accuracy from 0 to 1, or its difference between two methods.
+        accuracies: each class's or each trial's accuracy from 0 to 1, or its difference between two methods.
 
     Returns:
         Their mean and its margin, in percent.
     """
-    return _interval(shares, stats.t.ppf(0.975, max(1, len(shares) - 1)))
+    return _interval(accuracies, stats.t.ppf(0.975, max(1, len(accuracies) - 1)))
 
 
-def conventional_estimate(shares: np.ndarray) -> Interval:
+def conventional_estimate(accuracies: np.ndarray) -> Interval:
     """The interval that few-shot papers report: 1.96 standard errors.
 
     Args:
-        shares: each episode's accuracy from 0 to 1, or its difference between two methods.
+        accuracies: each episode's accuracy from 0 to 1, or its difference between two methods.
 
     Returns:
         Their mean and its margin, in percent.
     """
-    return _interval(shares, _CONVENTIONAL_FACTOR)
+    return _interval(accuracies, _CONVENTIONAL_FACTOR)

@@ -19,7 +19,7 @@ from lowshot.methods.registry import Choice
 
 
 class Predictor(NamedTuple):
-    """What a learner makes of some classes. Both functions take features [rows, D], and answer on the CPU.
+    """A fitted learner, as two functions. Both take features [rows, D], and answer on the CPU.
 
     Attributes:
         predict: gives class numbers [rows].
@@ -49,8 +49,8 @@ def is_estimator(candidate: object) -> bool:
     return hasattr(candidate, "fit") and hasattr(candidate, "predict")
 
 
-def _estimator_input(features: Tensor) -> np.ndarray:
-    """In float64, so that the estimator's own rounding does not decide between two near classes."""
+def _as_float64(features: Tensor) -> np.ndarray:
+    """Features for an estimator, in float64 so that its own rounding does not decide between two near classes."""
     return features.double().numpy()
 
 
@@ -74,21 +74,25 @@ class EstimatorLearner:
         if hasattr(estimator, "get_params") and hasattr(estimator, "set_params"):
             unset = [key for key, value in estimator.get_params().items() if value is None]
             estimator.set_params(**{key: self.seed for key in unset if key.split("__")[-1] == "random_state"})
-        estimator.fit(_estimator_input(rows.rows()), rows.labels.numpy().copy())
-        return Predictor(partial(_predict, estimator, len(rows)), partial(_scores, estimator, len(rows)))
+        estimator.fit(_as_float64(rows.rows()), rows.labels.numpy().copy())
+        return Predictor(
+            partial(_estimator_predictions, estimator, len(rows)), partial(_estimator_scores, estimator, len(rows))
+        )
 
 
-def _predict(estimator: Any, classes: int, features: Tensor) -> Tensor:
-    predicted = np.asarray(to_numpy(estimator.predict(_estimator_input(features))))
+def _estimator_predictions(estimator: Any, classes: int, features: Tensor) -> Tensor:
+    """The class numbers [rows] that a fitted estimator predicts, after checking that they are such."""
+    predicted = np.asarray(to_numpy(estimator.predict(_as_float64(features))))
     if predicted.shape != (len(features),) or not np.isin(predicted, np.arange(classes)).all():
         raise InputError("its predict must give, for each row, one of the labels that fit was given")
     return torch.from_numpy(predicted.astype(np.int64))
 
 
-def _scores(estimator: Any, classes: int, features: Tensor) -> Tensor:
+def _estimator_scores(estimator: Any, classes: int, features: Tensor) -> Tensor:
+    """A fitted estimator's scores [rows, classes], or NaN if it has no way to give them."""
     for name in ("decision_function", "predict_proba"):
         if hasattr(estimator, name):
-            scores = np.array(to_numpy(getattr(estimator, name)(_estimator_input(features))), dtype=np.float64)
+            scores = np.array(to_numpy(getattr(estimator, name)(_as_float64(features))), dtype=np.float64)
             if scores.ndim == 1:  # With two classes, scikit-learn scores only the second.
                 scores = np.stack([-scores, scores], axis=1)
             if scores.shape == (len(features), classes):
@@ -98,7 +102,7 @@ def _scores(estimator: Any, classes: int, features: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class MethodLearner:
-    """A method that has no base classes to learn from. Fitting it to the novel classes' rows would show it the queries.
+    """A method with no base classes, fitted to each set of shots. All the novel rows would include the queries.
 
     Attributes:
         choice: the method and its settings.

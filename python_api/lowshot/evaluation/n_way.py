@@ -23,11 +23,11 @@ from lowshot_ext import prototype_topk
 _MAX_DRAWN_ROWS = 200_000_000
 # How many values are gathered at once: on a CPU, few enough to stay in its cache.
 _VALUES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 27}
-# Two squared distances that differ by less than this share may be in the wrong order after rounding to float32.
+# Two squared distances that differ by less than this fraction may be in the wrong order after rounding to float32.
 _NEAR_TIE = 1e-5
 
 
-class Picks(NamedTuple):
+class EpisodeRows(NamedTuple):
     """The support rows or the queries of many episodes.
 
     Attributes:
@@ -94,7 +94,7 @@ class Episodes:
         if self.count * self.ways * rows_needed > _MAX_DRAWN_ROWS:
             raise InputError(f"the episodes would draw more than {_MAX_DRAWN_ROWS:,} rows; ask for fewer tasks")
 
-    def draw(self, split: Split, shots: int, seed: int) -> tuple[Tensor, Picks, Picks]:
+    def draw(self, split: Split, shots: int, seed: int) -> tuple[Tensor, EpisodeRows, EpisodeRows]:
         """Draw the episodes.
 
         Args:
@@ -117,18 +117,18 @@ class Episodes:
             support, queries = places.split([shots, self.queries], dim=-1)
         return (
             classes,
-            Picks(support_rows.features, support_rows.order[support]),
-            Picks(query_rows.features, query_rows.order[queries]),
+            EpisodeRows(support_rows.features, support_rows.order[support]),
+            EpisodeRows(query_rows.features, query_rows.order[queries]),
         )
 
 
-def _as_points(method: Method, picks: Picks) -> tuple[Tensor, Tensor]:
-    """Each row that is used, once, in the method's space; and the place of each pick among those points."""
-    is_used = torch.zeros(len(picks.features), dtype=torch.bool)
-    is_used[picks.numbers] = True
+def _distinct_points(method: Method, drawn: EpisodeRows) -> tuple[Tensor, Tensor]:
+    """The point of each row that any episode drew, once each; and the index among them of each of `drawn.numbers`."""
+    is_used = torch.zeros(len(drawn.features), dtype=torch.bool)
+    is_used[drawn.numbers] = True
     used = is_used.nonzero()[:, 0]
-    rows = method.prepared(ClassRows(picks.features, used, torch.tensor([len(used)])))
-    places = is_used.cumsum(0)[picks.numbers] - 1
+    rows = method.prepared(ClassRows(drawn.features, used, torch.tensor([len(used)])))
+    places = is_used.cumsum(0)[drawn.numbers] - 1
     return rows.mapped(method.points, method.device), places.to(method.device)
 
 
@@ -137,8 +137,8 @@ def _gather(points: Tensor, places: Tensor) -> Tensor:
     return points.index_select(0, places.flatten()).unflatten(0, places.shape)
 
 
-def _settle_near_ties(predicted: Tensor, is_near_tie: Tensor, support: Picks, queries: Picks) -> None:
-    """Classify such queries again, in float64 on the features as given, with a tie going to the earlier way.
+def _settle_near_ties(predicted: Tensor, is_near_tie: Tensor, support: EpisodeRows, queries: EpisodeRows) -> None:
+    """Classify the marked queries again, in float64 on the features as given. A tie goes to the earlier way.
 
     So plain prototypes agree with any exact implementation, even on whole-number features, where ties are common.
     """
@@ -150,16 +150,16 @@ def _settle_near_ties(predicted: Tensor, is_near_tie: Tensor, support: Picks, qu
         predicted[episode, is_near_tie[episode]] = distances.argmin(1)
 
 
-def _predict_in_batches(method: Method, support: Picks, queries: Picks) -> Tensor:
-    """For a method whose `means_suffice`."""
+def _predict_from_means(method: Method, support: EpisodeRows, queries: EpisodeRows) -> Tensor:
+    """The predicted ways [episodes, queries], many episodes at a time, for a method whose `means_suffice`."""
     if support.features is queries.features:
-        both = Picks(support.features, torch.cat([support.numbers, queries.numbers], -1))
-        support_points, places = _as_points(method, both)
+        both = EpisodeRows(support.features, torch.cat([support.numbers, queries.numbers], -1))
+        support_points, places = _distinct_points(method, both)
         query_points = support_points
         support_places, query_places = places.tensor_split([support.numbers.shape[-1]], -1)
     else:
-        support_points, support_places = _as_points(method, support)
-        query_points, query_places = _as_points(method, queries)
+        support_points, support_places = _distinct_points(method, support)
+        query_points, query_places = _distinct_points(method, queries)
     query_points = method.normalised(query_points)
 
     values_in_episode = max(support_places[0].numel(), query_places[0].numel()) * support_points.shape[1]
@@ -180,7 +180,8 @@ def _predict_in_batches(method: Method, support: Picks, queries: Picks) -> Tenso
     return predicted
 
 
-def _predict_by_model(model: FittedMethod, support: Picks, queries: Picks) -> Tensor:
+def _predict_by_model(model: FittedMethod, support: EpisodeRows, queries: EpisodeRows) -> Tensor:
+    """The predicted ways [episodes, queries], by updating a copy of the method to each episode in turn."""
     method = model.method.copy()
     episodes, ways, shots = support.numbers.shape
     every_way = torch.ones(ways, dtype=torch.bool)
@@ -195,7 +196,8 @@ def _predict_by_model(model: FittedMethod, support: Picks, queries: Picks) -> Te
     return predicted
 
 
-def _predict_by_learner(learner: Learner, support: Picks, queries: Picks) -> Tensor:
+def _predict_by_learner(learner: Learner, support: EpisodeRows, queries: EpisodeRows) -> Tensor:
+    """The predicted ways [episodes, queries], by fitting the learner to each episode in turn."""
     predicted = torch.empty_like(queries.numbers).flatten(1)
     for episode in range(len(support.numbers)):
         predictor = learner.fit(support.episode(episode))
@@ -204,7 +206,7 @@ def _predict_by_learner(learner: Learner, support: Picks, queries: Picks) -> Ten
 
 
 @torch.no_grad()
-def predict_episodes(method: FittedMethod | Learner, support: Picks, queries: Picks) -> Tensor:
+def predict_episodes(method: FittedMethod | Learner, support: EpisodeRows, queries: EpisodeRows) -> Tensor:
     """Classify the queries of many episodes.
 
     Args:
@@ -218,16 +220,16 @@ def predict_episodes(method: FittedMethod | Learner, support: Picks, queries: Pi
     if not isinstance(method, FittedMethod):
         predicted = _predict_by_learner(method, support, queries)
     elif method.method.means_suffice:
-        predicted = _predict_in_batches(method.method, support, queries)
+        predicted = _predict_from_means(method.method, support, queries)
     else:
         predicted = _predict_by_model(method, support, queries)
     return predicted.view(queries.numbers.shape)
 
 
 def _per_class_accuracy(classes: Tensor, accuracy: Tensor) -> np.ndarray:
-    """A value for each class that was drawn, from the classes and accuracy [episodes, ways] of every way.
+    """The accuracy of each class that was drawn, from the `classes` and `accuracy` [episodes, ways] of all episodes.
 
-    A class's distance from the overall mean is weighted by how often it was drawn, so the values have that mean.
+    It is overall + (the class's mean - overall) * its draws / the mean draws, so the values average to `overall`.
     """
     overall = accuracy.mean().item()
     draws = np.bincount(classes.flatten())
@@ -236,7 +238,10 @@ def _per_class_accuracy(classes: Tensor, accuracy: Tensor) -> np.ndarray:
     return overall + deviations[was_drawn] / draws[was_drawn].mean()
 
 
-def _draws(split: Split, classes: Tensor, support: Picks, queries: Picks, items: np.ndarray) -> list[Draw]:
+def _describe_draws(
+    split: Split, classes: Tensor, support: EpisodeRows, queries: EpisodeRows, items: np.ndarray
+) -> list[Draw]:
+    """Each episode's classes, shots and queries, by the names in `items`."""
     names = split.novel_names[classes.numpy()].tolist()
     support_items = items[support.numbers.numpy()].tolist()
     query_items = items[queries.numbers.numpy() + split.query_offset].tolist()
@@ -282,5 +287,5 @@ def evaluate_episodes(
             per_class = {"accuracy": _per_class_accuracy(classes, accuracy)}
             results.record(name, count, per_class, per_episode={"accuracy": accuracy.mean(1).numpy()})
         if items is not None:
-            results.kept_draws[count] = _draws(split, classes, support, queries, items)
+            results.kept_draws[count] = _describe_draws(split, classes, support, queries, items)
     return results

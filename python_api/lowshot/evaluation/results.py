@@ -1,4 +1,4 @@
-"""What an evaluation found."""
+"""The accuracies that an evaluation measured, with their intervals and exports."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ Accuracies = dict[str, dict[int, dict[str, np.ndarray]]]  # By method, shots and
 
 
 class Draw(NamedTuple):
-    """What one episode or trial was made of. An item is a file's name, or a row's number from 0.
+    """The classes, shots and queries of one episode or trial. An item is a file's name, or a row's number from 0.
 
     Attributes:
         classes: the labels.
@@ -31,7 +31,7 @@ class Draw(NamedTuple):
 
 
 def _json_number(value: float) -> float | None:
-    """JSON has no NaN."""
+    """The value, or None for NaN, which JSON lacks."""
     return None if math.isnan(value) else value
 
 
@@ -84,7 +84,7 @@ class Results:
 
     @property
     def methods(self) -> list[str]:
-        """Their names, in the order given."""
+        """The methods' names, in the order given."""
         return list(self.per_class)
 
     @property
@@ -99,7 +99,7 @@ class Results:
 
     @property
     def metrics(self) -> list[str]:
-        """The names of all that was measured."""
+        """The names of the metrics that were measured."""
         return list(self.per_class[self.reference][self.shots[0]])
 
     @property
@@ -139,7 +139,8 @@ class Results:
             return "Percent, with 95% intervals over episodes, as papers give them, and over classes."
         return "Percent, with 95% intervals over classes."
 
-    def _values(self, method: str, shots: int, metric: str | None, interval: str) -> np.ndarray:
+    def _accuracies(self, method: str, shots: int, metric: str | None, interval: str) -> np.ndarray:
+        """The accuracy, from 0 to 1, of each class, episode or trial, whichever `interval` names."""
         check_choice("method", method, self.methods)
         if shots not in self.shots:
             raise InputError(f"shots must be one of {', '.join(map(str, self.shots))}; got {shots!r}")
@@ -160,7 +161,7 @@ class Results:
         Returns:
             The `mean` and its `margin`, in percent.
         """
-        values = self._values(method, shots, metric, interval)
+        values = self._accuracies(method, shots, metric, interval)
         return conventional_estimate(values) if interval == "episodes" else estimate(values)
 
     def gain(
@@ -178,8 +179,8 @@ class Results:
         Returns:
             The `mean` and its `margin`, in percentage points.
         """
-        others = self._values(over or self.reference, shots, metric, interval)
-        gains = self._values(method, shots, metric, interval) - others
+        others = self._accuracies(over or self.reference, shots, metric, interval)
+        gains = self._accuracies(method, shots, metric, interval) - others
         return conventional_estimate(gains) if interval == "episodes" else estimate(gains)
 
     def episodes(self, method: str, shots: int, metric: str | None = None) -> np.ndarray:
@@ -193,7 +194,7 @@ class Results:
         Returns:
             Percent, [episodes] or [trials].
         """
-        return 100 * self._values(method, shots, metric, self.draw_name)
+        return 100 * self._accuracies(method, shots, metric, self.draw_name)
 
     def draws(self, shots: int) -> list[Draw]:
         """Each episode's or trial's classes and items, if `evaluate` was given `keep_draws=True`.
@@ -216,13 +217,13 @@ class Results:
             `episode_margin` and `episode_gain_margin` over episodes or trials. A missing figure is None.
         """
         return [
-            self._record(method, shots, metric)
+            self._record_of(method, shots, metric)
             for method in self.methods
             for shots in self.shots
             for metric in self.metrics
         ]
 
-    def _record(self, method: str, shots: int, metric: str) -> dict[str, Any]:
+    def _record_of(self, method: str, shots: int, metric: str) -> dict[str, Any]:
         accuracy = self.accuracy(method, shots, metric)
         gain = self.gain(method, shots, metric)
         return {

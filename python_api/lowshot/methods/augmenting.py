@@ -103,7 +103,7 @@ class Augmenting(Method):
         return teacher.examples.classes(teacher.is_base), self.points(teacher.means[teacher.is_base])
 
     def features(self, points: Tensor) -> Tensor:
-        """Undoes the space and the power.
+        """Maps generated points back to features, by undoing the space and the power.
 
         Args:
             points: generated points [rows, D].
@@ -127,14 +127,14 @@ class Augmenting(Method):
         return min(_MAX_GENERATED, round(sizes[teacher.is_base].double().mean().item()))
 
     def class_centres(self, memory: ClassMemory, which: Tensor) -> Tensor:
-        # A small class's centre is the mean of its real rows and of those that fill it up.
+        # A small class's centre is w * real mean + (1 - w) * generated mean, where w = real rows / size.
         centres = super().class_centres(memory, which)
-        size = self._target_size(memory)
+        size = self._size_to_fill_to(memory)
         is_small = which & ~memory.is_base & (memory.counts < size)
         if is_small.any():
             generated_means = torch.stack([points.mean(0) for points in self.generate(memory, is_small, size)])
-            real_share = (memory.counts[is_small] / size)[:, None].to(self.device)
-            centres[is_small[which]] = generated_means.lerp(self.points(memory.means[is_small]), real_share)
+            real_weight = (memory.counts[is_small] / size)[:, None].to(self.device)
+            centres[is_small[which]] = generated_means.lerp(self.points(memory.means[is_small]), real_weight)
         return centres
 
     def update(self, memory: ClassMemory, changed: Tensor) -> None:
@@ -142,7 +142,7 @@ class Augmenting(Method):
             super().update(memory, changed)
             return
         real = memory.examples
-        size = self._target_size(memory)
+        size = self._size_to_fill_to(memory)
         is_small = ~memory.is_base & (real.counts < size)
         generated = self.generate(memory, is_small, size) if is_small.any() else ()
         generated_labels = is_small.nonzero()[:, 0].repeat_interleave(size)
@@ -160,13 +160,14 @@ class Augmenting(Method):
         # With biases, the ranking of a cosine depends on the row's length in the method's space.
         return None if self.cosine else (self.linear.weight.double(), self.linear.bias.double())
 
-    def _target_size(self, memory: ClassMemory) -> int:
+    def _size_to_fill_to(self, memory: ClassMemory) -> int:
+        """`filled_size`, or 0 if there is no base class to generate from."""
         return self.filled_size(memory) if memory.teacher.is_base.any() else 0
 
 
 @torch.no_grad()
 def generate_features(name: str, method: Method, memory: ClassMemory, which: Tensor, count: int) -> Tensor:
-    """Synthetic features [classes under the mask, count, D] on the CPU. `name` is the method's, for an error."""
+    """Generates features [classes, count, D] on the CPU, for the classes that `which` marks. Errors give `name`."""
     if not isinstance(method, Augmenting):
         raise InputError(f"method {name!r} does not generate features; 'cpaan' does")
     points = torch.stack(list(method.generate(memory, which, count)))

@@ -1,4 +1,4 @@
-"""What a low-shot method is."""
+"""The base class of every low-shot method, and the steps that a subclass may override."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -133,9 +133,9 @@ class Method(nn.Module):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        # The promise was made for the steps of the class that made it.
-        promiser = next(parent for parent in cls.__mro__ if "means_suffice" in vars(parent))
-        if not inherits_steps(cls, promiser, *_SCORING_STEPS):
+        # `means_suffice` holds only for the scoring steps of the class that set it.
+        declaring_class = next(parent for parent in cls.__mro__ if "means_suffice" in vars(parent))
+        if not inherits_steps(cls, declaring_class, *_SCORING_STEPS):
             cls.means_suffice = False
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
@@ -320,8 +320,8 @@ class Method(nn.Module):
         """
         if not self.keeps_rows:
             return 0
-        fair_share = _KEPT_ROWS // max(1, int(memory.is_base.sum()))
-        return min(_MAX_KEPT_PER_CLASS, max(_MIN_KEPT_PER_CLASS, fair_share))
+        rows_per_base_class = _KEPT_ROWS // max(1, int(memory.is_base.sum()))
+        return min(_MAX_KEPT_PER_CLASS, max(_MIN_KEPT_PER_CLASS, rows_per_base_class))
 
     def check_class_count(self, count: int) -> None:
         """Raises an InputError if there are more classes than `max_classes`.
@@ -358,8 +358,9 @@ class Method(nn.Module):
         Returns:
             A copy, whose `base_class_buffers` are in the new order.
         """
-        old_places = {number: place for place, number in enumerate(numbers[is_base].tolist()) if number >= 0}
-        sources = [old_places[number] for number in sorted(old_places)]
+        # For each base class that stays, by its new number: its row in the buffers.
+        old_row = {number: place for place, number in enumerate(numbers[is_base].tolist()) if number >= 0}
+        sources = [old_row[number] for number in sorted(old_row)]
         method = self.copy()
         for name in self.base_class_buffers:
             if len(buffer := getattr(self, name)):

@@ -4,7 +4,6 @@ import copy
 import inspect
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from importlib import import_module
 from typing import Any
@@ -22,7 +21,7 @@ from lowshot.methods.baselines.matching import Matching
 from lowshot.methods.baselines.prototype_matching import PrototypeMatching
 from lowshot.methods.baselines.siamese import Siamese
 from lowshot.methods.cpaan.augmenter import CPAAN
-from lowshot.methods.cpaan.hyperparameters import RECIPES, VARIANTS, Recipe
+from lowshot.methods.cpaan.hyperparameters import RECIPES, VARIANTS, CPAANRecipe
 from lowshot.methods.discriminant import Discriminant
 from lowshot.methods.interface import EpisodeCount, Method
 from lowshot.runtime.settings import NO_DEFAULT, Setting, as_text, check_setting, check_settings, declared_settings
@@ -54,7 +53,7 @@ _RESERVED_NAMES = ("auto", "all")
 
 @dataclass(frozen=True)
 class Choice:
-    """A method and all its settings, ready to be built for some data. It unpacks as `name, settings`.
+    """A method and all its settings, ready to be built for some data.
 
     Args:
         name: a registered name, "auto", or the name of a class that is not registered.
@@ -67,9 +66,6 @@ class Choice:
     settings: dict[str, Any]
     requested: dict[str, Any] = field(default_factory=dict, compare=False)
     source: type[Method] | Method | None = None
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.name, self.settings))
 
     @property
     def method_class(self) -> type[Method]:
@@ -158,13 +154,13 @@ def find_method(name: str) -> type[Method]:
     if name in METHODS:
         return METHODS[name]
     # A model that was fitted before its class was registered bears the class's own name.
-    namesakes = {found for key, found in METHODS.items() if key not in _BUILT_IN and found.__name__ == name}
-    if len(namesakes) != 1:
+    with_that_name = {found for key, found in METHODS.items() if key not in _BUILT_IN and found.__name__ == name}
+    if len(with_that_name) != 1:
         raise InputError(
             f"uses method {name!r}, which this lowshot lacks; upgrade lowshot, or if the method is your own, "
             f"call register_method first or name its module in {PLUGINS_VARIABLE}"
         )
-    return namesakes.pop()
+    return with_that_name.pop()
 
 
 def choose_method(spec: object, recipe: str = "default", episodes: int | None = None) -> Choice:
@@ -188,16 +184,16 @@ def choose_method(spec: object, recipe: str = "default", episodes: int | None = 
     given: dict[str, Any] = {}
     if _is_method_class(spec):
         source = spec
-        name = _name_of(source)
+        name = _registered_name(source)
     else:
-        name, given = _parse(spec)
+        name, given = _split_specification(spec)
     method_class = source or METHODS.get(name)
 
     requested: dict[str, Any] = {}
     if method_class and issubclass(method_class, CPAAN):
         recipe = requested["recipe"] = given.pop("recipe", recipe).lower()
         check_choice("recipe", recipe, RECIPES)
-    declared = _declared(name, method_class, recipe)
+    declared = _declared_settings_of(name, method_class, recipe)
     if episodes is not None and "episodes" in declared:
         given.setdefault("episodes", episodes)
     with about(f"method {name!r}"):
@@ -219,7 +215,7 @@ def spell(name: str, settings: dict[str, Any]) -> str:
     Returns:
         The name, followed by the settings that differ from its defaults. All do, if it is not registered.
     """
-    declared = _declared(name, METHODS.get(name), "default")
+    declared = _declared_settings_of(name, METHODS.get(name), "default")
     defaults = {key: as_text(setting.default) for key, setting in declared.items()}
     changes = [f"{key}={as_text(value)}" for key, value in settings.items() if as_text(value) != defaults.get(key)]
     return ":".join([name, *changes])
@@ -243,7 +239,7 @@ def _import_plugins() -> None:
             raise InputError(f"the plugin {module!r} cannot be imported ({error}); is it on PYTHONPATH?") from error
 
 
-def _parse(spec: object) -> tuple[str, dict[str, Any]]:
+def _split_specification(spec: object) -> tuple[str, dict[str, Any]]:
     """Splits `name:setting=value` into a known name and the text of each setting."""
     if not isinstance(spec, str):
         check_choice("method", spec, method_names())
@@ -257,7 +253,7 @@ def _parse(spec: object) -> tuple[str, dict[str, Any]]:
     return name, given
 
 
-def _name_of(method_class: type[Method]) -> str:
+def _registered_name(method_class: type[Method]) -> str:
     """The name that a class is registered under, or else its own."""
     if method_class is CPAAN:  # Its variants have the same class.
         return "cpaan"
@@ -270,20 +266,21 @@ def _name_of(method_class: type[Method]) -> str:
     return name
 
 
-def _declared(name: str, method_class: type[Method] | None, recipe: str) -> dict[str, Setting]:
-    """A method's settings. CP-AAN's take their defaults from the recipe and the variant."""
+def _declared_settings_of(name: str, method_class: type[Method] | None, recipe: str) -> dict[str, Setting]:
+    """The type and default of each of a method's settings. CP-AAN's defaults are its recipe's and its variant's."""
     if method_class is None:
         return {}
     # The first two arguments are `self` and `dimensions`.
     declared = declared_settings(method_class.__init__, skip=2)
     if issubclass(method_class, CPAAN):
         defaults = asdict(RECIPES[recipe]) | VARIANTS.get(name, {})
-        for key, setting in declared_settings(Recipe).items():
+        for key, setting in declared_settings(CPAANRecipe).items():
             declared.setdefault(key, setting._replace(default=defaults[key]))
     return declared
 
 
 def _choice_of_instance(method: Method) -> Choice:
+    """The `Choice` for a method that the user built, with its constructor's arguments as the settings."""
     arguments, keywords = method.constructor_arguments
     call = inspect.signature(method.__init__).bind(*arguments, **keywords)  # type: ignore[misc]
     call.apply_defaults()
@@ -291,4 +288,4 @@ def _choice_of_instance(method: Method) -> Choice:
     for key, value in list(call.arguments.items())[1:]:
         is_more_keywords = call.signature.parameters[key].kind is inspect.Parameter.VAR_KEYWORD
         settings |= value if is_more_keywords else {key: value}
-    return Choice(_name_of(type(method)), settings, source=method)
+    return Choice(_registered_name(type(method)), settings, source=method)

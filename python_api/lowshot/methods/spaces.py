@@ -22,18 +22,19 @@ def residuals_of(data: ClassRows) -> Iterator[Tensor]:
 
 
 def _first_positive(*variances: Tensor) -> Tensor:
-    """The first that is not zero, or else 1: rows may all equal their class mean, or each other."""
+    """The first of the variances that is not zero, or else 1. Rows may all equal their class mean, or each other."""
     return next((variance for variance in variances if variance > 0), torch.ones((), dtype=torch.float64))
 
 
 def _column_variances(centre: Tensor, variances: Tensor, rows: int) -> Tensor:
-    """What to standardise each column by, up to a common factor.
+    """The variance [D] by which to standardise each column, up to a common factor.
 
     A few rows can agree in a column by chance. Its magnitude then tells its unit better than its variance does.
     """
+    # blend = mean(x^2)^w * variance^(1 - w), where w = min(1, 4 / rows)^2 falls quickly as rows are added.
     magnitudes = centre.square() + variances
-    magnitude_share = min(1, _ROWS_TO_TRUST_A_VARIANCE / rows) ** 2
-    blend = magnitudes**magnitude_share * variances ** (1 - magnitude_share)
+    magnitude_weight = min(1, _ROWS_TO_TRUST_A_VARIANCE / rows) ** 2
+    blend = magnitudes**magnitude_weight * variances ** (1 - magnitude_weight)
     # A column that is constant but for rounding gets the widest scale, so that it counts for least.
     is_constant = variances <= 1e-12 * magnitudes
     return blend.where(~is_constant, _first_positive(blend.max()))
@@ -55,7 +56,7 @@ def _centre_and_unit(data: ClassRows, standardise: bool) -> tuple[Tensor, Tensor
 
 @dataclass(frozen=True)
 class _Scatter:
-    """How rows vary, once they are divided by their unit. This is the costly part of a whitened space."""
+    """The covariances of rows that have been divided by their unit. They are the costly part of a whitened space."""
 
     span: Tensor  # [D, r] orthonormal axes that hold every centred row, or empty if all D dimensions are used
     within: Tensor  # [r, r], pooled over the classes
@@ -63,23 +64,24 @@ class _Scatter:
 
     @classmethod
     def of(cls, data: ClassRows, centre: Tensor, unit: Tensor, quick: bool) -> "_Scatter":
+        """Computes them from `data`. With `quick` and fewer rows than dimensions, they are kept in the rows' span."""
         means = (data.means.double() - centre) / unit
         if quick and len(data.order) < data.dimensions:
             rows = data.rows().double()
             span = torch.linalg.qr(((rows - centre) / unit).T).Q
             means = means @ span
             residuals = (rows - data.means[data.labels]) / unit @ span
-            total = residuals.T @ residuals
+            outer_products = residuals.T @ residuals
         else:
             span = torch.empty(0)
-            total = torch.zeros(data.dimensions, data.dimensions, dtype=torch.float64)
+            outer_products = torch.zeros(data.dimensions, data.dimensions, dtype=torch.float64)
             for chunk in residuals_of(data):
                 chunk = chunk if quick else chunk.double()
                 chunk /= unit.to(chunk)
                 # The op centres its rows, and a chunk that ends inside a class has a small mean.
                 offset = chunk.mean(0)
-                total += len(chunk) * covariance(chunk).addr_(offset, offset).cpu().double()
-        within = total / max(len(data.order) - 1, 1)
+                outer_products += len(chunk) * covariance(chunk).addr_(offset, offset).cpu().double()
+        within = outer_products / max(len(data.order) - 1, 1)
         return cls(span, within, torch.cov(means.T).view_as(within))
 
 
@@ -99,7 +101,7 @@ class PlainSpace(nn.Module):
         self.register_buffer("centre", torch.empty(0))
         self.register_buffer("unit", torch.empty(0))
 
-    def _shared_centre_and_unit(self, data: ClassRows) -> tuple[Tensor, Tensor]:
+    def _cached_centre_and_unit(self, data: ClassRows) -> tuple[Tensor, Tensor]:
         key = ("centre and unit", self.standardise)
         if key not in data.statistics:
             data.statistics[key] = _centre_and_unit(data, self.standardise)
@@ -111,7 +113,7 @@ class PlainSpace(nn.Module):
         Args:
             data: prepared rows of two classes or more.
         """
-        centre, unit = self._shared_centre_and_unit(data)
+        centre, unit = self._cached_centre_and_unit(data)
         self.centre = centre.to(self.centre)
         self.unit = unit.to(self.unit)
 
@@ -138,7 +140,7 @@ class PlainSpace(nn.Module):
         return points * self.unit + self.centre
 
     def pulled_back(self, directions: Tensor) -> Tensor:
-        """Moves the work of `forward` from the queries to the classes, all but its centring and its unit.
+        """Folds the space's change of axes into a linear classifier's weights, so that queries can skip it.
 
         Args:
             directions: [C, D], in this space.
@@ -149,7 +151,7 @@ class PlainSpace(nn.Module):
         return directions
 
     def prototypes(self, means: Tensor, counts: Tensor) -> Tensor:
-        """Gives the best guess at each class's centre.
+        """Estimates each class's true centre from the mean of its points.
 
         Args:
             means: [..., D], the mean of each class's points.
@@ -196,15 +198,15 @@ class WhitenedSpace(PlainSpace):
         for name in ("span", "basis", "spread", "outside_scale"):
             self.register_buffer(name, torch.empty(0))
 
-    def _shared_scatter(self, data: ClassRows) -> _Scatter:
+    def _cached_scatter(self, data: ClassRows) -> _Scatter:
         key = ("scatter", self.standardise, self.quick)
         if key not in data.statistics:
-            data.statistics[key] = _Scatter.of(data, *self._shared_centre_and_unit(data), self.quick)
+            data.statistics[key] = _Scatter.of(data, *self._cached_centre_and_unit(data), self.quick)
         return data.statistics[key]
 
     def fit(self, data: ClassRows) -> None:
         super().fit(data)
-        scatter = self._shared_scatter(data)
+        scatter = self._cached_scatter(data)
         # The eigenvalues span about this ratio, and float32 has digits enough only if it is modest.
         spread_ratio = (scatter.within.trace() + scatter.between.trace()) / min(self.ridge, self.floor)
         dtype = torch.float32 if self.quick and spread_ratio < _MAX_FLOAT32_RATIO else torch.float64
@@ -223,6 +225,7 @@ class WhitenedSpace(PlainSpace):
         self.outside_scale = (self.ridge**-0.5 / within_deviation).to(self.outside_scale)
 
     def _apply_basis(self, rows: Tensor, basis: Tensor, outside_scale: Tensor) -> Tensor:
+        """Multiplies the part of each row that lies in the span by `basis`, and the rest by `outside_scale`."""
         if not len(self.span):
             return rows @ basis
         span = self.span.to(rows)
@@ -240,6 +243,7 @@ class WhitenedSpace(PlainSpace):
         return self._apply_basis(directions, self.basis.T.to(directions), self.outside_scale)
 
     def prototypes(self, means: Tensor, counts: Tensor) -> Tensor:
+        # The posterior mean along each axis is mean * spread / (spread + 1 / count).
         noise = 1 / counts[..., None]
         shrinkage = self.spread / (self.spread + noise)
         if not len(self.span):

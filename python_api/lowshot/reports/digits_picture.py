@@ -14,8 +14,8 @@ _SHOWN = 8
 _STRIDE = 15
 
 
-def _sheet(rows: Tensor) -> Tensor:
-    """[classes, n, 64] as one image, a class to a line."""
+def _as_image_grid(rows: Tensor) -> Tensor:
+    """Digits [classes, n, 64] as one image, with a line for each class."""
     framed = torch.nn.functional.pad(rows.unflatten(-1, (8, 8)), (1, 1, 1, 1))
     return framed.transpose(1, 2).flatten(2).flatten(0, 1)
 
@@ -35,7 +35,7 @@ def draw_digits(path: PathLike, model: FittedMethod, split: Split, seed: int) ->
     for axes, (title, rows) in zip(
         figure.subplots(1, 3, width_ratios=[_SHOTS, _SHOWN, _SHOWN]), panels.items(), strict=True
     ):
-        axes.imshow(_sheet(rows).numpy(), cmap="gray_r", vmin=0, vmax=16)
+        axes.imshow(_as_image_grid(rows).numpy(), cmap="gray_r", vmin=0, vmax=16)
         axes.set(title=title, xticks=[], yticks=[])
     with atomic_write(path, picture=True) as stream:
         figure.savefig(stream, format="png", dpi=110)

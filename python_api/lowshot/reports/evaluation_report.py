@@ -37,12 +37,13 @@ def _add_figure(page: Page, title: str, text: str, figure: Figure) -> None:
     page.figure(figure, title)
 
 
-def _spread(classes: Iterable[Tensor]) -> Tensor:
+def _mean_distance_within_classes(classes: Iterable[Tensor]) -> Tensor:
     """The mean distance between two rows of a class, averaged over the classes."""
     return torch.stack([torch.pdist(rows).mean() for rows in classes]).mean()
 
 
-def _add_generated(page: Page, results: Results, generators: Mapping[str, FittedMethod], split: Split) -> None:
+def _add_generated_figures(page: Page, results: Results, generators: Mapping[str, FittedMethod], split: Split) -> None:
+    """Add the figures that compare generated rows with real ones: their diversity, and a t-SNE."""
     shots = min(results.shots, key=lambda count: abs(count - _PAPER_SHOTS))
     seed = results.protocol["seed"]
     is_measured = ~split.is_base & (split.queries.counts > 1)
@@ -56,7 +57,10 @@ def _add_generated(page: Page, results: Results, generators: Mapping[str, Fitted
         name: model.grown(support).generate(is_measured, _ROWS_PER_CLASS) for name, model in generators.items()
     }
 
-    diversity = {name: float(_spread(classes) / _spread(real)) for name, classes in generated.items()}
+    real_spread = _mean_distance_within_classes(real)
+    diversity = {
+        name: float(_mean_distance_within_classes(classes) / real_spread) for name, classes in generated.items()
+    }
     text = f"Rows generated from {shots} shots of {len(real)} novel classes. At 1 they spread as real rows do."
     _add_figure(page, "Diversity against accuracy", text, figures.diversity_against_accuracy(results, diversity, shots))
     rows = [[name, f"{ratio:.2f}"] for name, ratio in diversity.items()]
@@ -105,7 +109,7 @@ def write_report(
             text = "What it gains to translate from nearby base classes, by soft weights or from the nearest few."
             _add_figure(page, "Neighbourhood batch sampling", text, figures.sampling_ablation(results, samplings))
         if generators:
-            _add_generated(page, results, generators, split)
+            _add_generated_figures(page, results, generators, split)
         if trained:
             text = "Each loss, averaged over runs of episodes."
             _add_figure(page, "Training", text, figures.training_curves(trained))

@@ -25,6 +25,7 @@ _BAR_WIDTH = 0.4
 
 
 def _panels(count: int, max_columns: int, panel_size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
+    """A new figure with `count` panels in a grid, and those panels."""
     columns = min(max_columns, count)
     rows = math.ceil(count / columns)
     width, height = panel_size
@@ -33,13 +34,13 @@ def _panels(count: int, max_columns: int, panel_size: tuple[float, float]) -> tu
 
 
 def _style(results: Results, method: str) -> dict[str, Any]:
-    """A method has the same colour and marker in every picture."""
+    """The colour and marker of a method, which are the same in every picture."""
     place = results.methods.index(method)
     return {"color": _COLOURS[place % len(_COLOURS)], "marker": _MARKERS[place % len(_MARKERS)]}
 
 
 def _add_legend(figure: Figure, handles: Sequence[Artist], names: Sequence[str]) -> None:
-    """Names are set afterwards, since matplotlib hides one that starts with _ and reads $...$ as a formula."""
+    """Add a legend. Its names are set afterwards, or matplotlib would hide _name and read $name$ as a formula."""
     legend = figure.legend(handles, ["name"] * len(names), loc="outside right upper", frameon=False)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set(text=name[:_MAX_NAME_LENGTH], parse_math=False)
@@ -126,7 +127,7 @@ def diversity_against_accuracy(results: Results, diversity: Mapping[str, float],
     return figure
 
 
-def _in_two_dimensions(sets: Sequence[Tensor], seed: int) -> list[np.ndarray]:
+def _joint_tsne(sets: Sequence[Tensor], seed: int) -> list[np.ndarray]:
     """One t-SNE of all the sets' rows, as points [rows, 2] for each set."""
     rows = torch.cat(list(sets)).numpy()
     tsne = TSNE(perplexity=min(30, (len(rows) - 1) / 3), init="random", max_iter=500, random_state=seed)
@@ -149,7 +150,7 @@ def embedding(real: list[Tensor], generated: Mapping[str, Tensor], class_names: 
     figure, panels = _panels(len(generated), 3, (3.9, 3.3) if len(generated) > 1 else (8, 5.5))
     dots: list[Artist] = []
     for axes, (method, classes) in zip(panels, generated.items(), strict=True):
-        points = _in_two_dimensions([*real, *classes], seed)
+        points = _joint_tsne([*real, *classes], seed)
         dots = []
         for number in range(len(real)):
             colour = _COLOURS[number]

@@ -29,7 +29,7 @@ def _without_dilation(layer: nn.Conv2d) -> Tensor:
 
 
 def _without_stride(kernel: Tensor, row_stride: int, column_stride: int) -> Tensor:
-    """A strided convolution is a plain one that takes each phase of the image as a channel."""
+    """The kernel of a stride-1 convolution with the same singular values, which takes each phase as a channel."""
     height, width = kernel.shape[2:]
     padded = F.pad(kernel, (0, -width % column_stride, 0, -height % row_stride))
     by_phase = padded.unflatten(3, (-1, column_stride)).unflatten(2, (-1, row_stride))

@@ -22,8 +22,9 @@ _MAX_REMEMBERED = 256
 
 
 class LayerShape(NamedTuple):
-    """On each of three axes, tap t belongs to phase t % phases, which is the stride offset that it lands on.
+    """All that the penalty needs to know of a convolution, with its kernel padded to three axes.
 
+    On each axis, tap t belongs to phase t % phases, which is the stride offset that it lands on.
     Dilation changes nothing else, since it only spreads the lags apart.
     """
 
@@ -45,12 +46,12 @@ class LayerShape(NamedTuple):
 
     @property
     def columns(self) -> int:
-        """Each phase acts as a channel of its own."""
+        """The input channels of a group, with each phase counted as a channel of its own."""
         return self.channels * math.prod(self.phases)
 
     @property
     def singular_values(self) -> int:
-        """How many the convolution has for each output position."""
+        """How many singular values the convolution has for each output position."""
         return self.groups * min(self.filters, self.columns)
 
 
@@ -96,7 +97,7 @@ def _flat_shapes(weights: Sequence[Tensor], settings: Sequence[Settings]) -> lis
 
 
 def _are_plain_integers(settings: Sequence[Settings]) -> bool:
-    """As keys, 1.0 and True are equal to 1. They must not find what was remembered for it, and skip the checks."""
+    """Whether all settings are ints. As keys, 1.0 and True equal 1, and would skip the checks by finding its entry."""
     for setting in settings:
         for value in setting:
             if type(value) is tuple:
@@ -131,7 +132,7 @@ def describe(weights: Sequence[Tensor], settings: Sequence[Settings]) -> list[in
 
 
 def layer_shapes(numbers: Sequence[int]) -> list[LayerShape]:
-    """Reads what `describe` returns."""
+    """Each layer's `LayerShape`, from the flat list that `describe` returns."""
     shapes = []
     for first in range(0, len(numbers), _NUMBERS_PER_LAYER):
         groups, filters, channels, *per_axis = numbers[first : first + _NUMBERS_PER_LAYER]

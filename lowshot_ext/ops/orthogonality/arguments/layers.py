@@ -115,9 +115,10 @@ def find_layers(
     return layers, left_out
 
 
-def _from_hooks(layer: Any) -> Tensor:
-    """Old-style weight_norm, spectral_norm and pruning refresh `weight` in a hook before each forward pass.
+def _weight_from_hooks(layer: Any) -> Tensor:
+    """The weight that the layer's next forward pass would use.
 
+    Old-style weight_norm, spectral_norm and pruning refresh `weight` in a hook before each forward pass.
     Between passes it is stale, and its graph may have been freed. So the hooks are replayed on a stand-in.
     """
     tensors = dict((*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)))
@@ -141,7 +142,7 @@ def current_weight(name: str, layer: Any) -> Tensor:
     """The weight as a convolution's: a Linear layer is one of size 1."""
     weight = own_weight(layer)
     if weight is None:
-        weight = _from_hooks(layer) if forward_pre_hooks(layer) else layer.weight
+        weight = _weight_from_hooks(layer) if forward_pre_hooks(layer) else layer.weight
     elif type(weight) is nn.UninitializedParameter:
         raise RuntimeError(f"layer {name!r} has no weight yet; run the model once first")
     return weight[:, :, None] if weight.dim() == 2 else weight

@@ -46,7 +46,7 @@ class Tiling(NamedTuple):
 _SMALL_TILES = Tiling(side=64, step=32, warps=4, stages=4)
 _FLOAT64_TILES = Tiling(side=32, step=16, warps=4, stages=2)
 _LARGE_TILES = Tiling(side=128, step=32, warps=8, stages=3)
-_HOPPER_LARGE_TILES = Tiling(side=128, step=64, warps=8, stages=3)  # Other cards have too little shared memory.
+_HOPPER_LARGE_TILES = Tiling(side=128, step=64, warps=8, stages=3)  # Other GPUs have too little shared memory.
 _HOPPER = (9, 0)
 _MIN_WORK_FOR_LARGE_TILES = 2e9
 _MAX_WASTE_OF_LARGE_TILES = 1.3  # their work, as a multiple of the small tiles' work
@@ -57,7 +57,7 @@ def _capability(device: torch.device) -> tuple[int, int] | None:
 
 
 def _tiling(numbers: Sequence[int], dtype: torch.dtype, device: torch.device, as_if_large: bool) -> Tiling:
-    """Large tiles multiply faster, but waste more at a layer's edges and are too few to fill the card sooner."""
+    """Chooses the tiles. Large ones multiply faster, but waste more at a layer's edges and can leave the GPU idle."""
     if dtype == torch.float64:
         return _FLOAT64_TILES
     shapes = layer_shapes(numbers)
@@ -186,7 +186,7 @@ def flat_gradient(
 
 
 def _in_memory_order(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[bool]]:
-    """Channels-last weights are read as they lie, since reordering them would take a launch for each."""
+    """Views of the weights as they lie in memory, and which are channels-last. Reordering would take a launch each."""
     channels_last = [
         not weight.is_contiguous()
         and weight.is_contiguous(memory_format=_CHANNELS_LAST.get(weight.dim(), torch.contiguous_format))

@@ -70,7 +70,7 @@ def _plain_places(layer: tl.tensor, first_row: tl.tensor, first_column: tl.tenso
 
 @triton.jit
 def _places(layer: tl.tensor, offsets: tl.tensor, first_row: tl.tensor, first_column: tl.tensor) -> Any:
-    """Likewise for the other layers, with the row of offsets for each cell's phase."""
+    """As `_plain_places`, for a layer of several taps. It also gives the row of offsets for each cell's phase."""
     _at, _size, rows, depth = plane_layout(layer)
     cell = tl.arange(0, _CELLS)
     i = first_row + cell // _PATCH_COLUMNS
@@ -148,8 +148,8 @@ def to_planes(
 
 
 @triton.jit
-def _finished(weights: tl.tensor, inside: tl.tensor, values: tl.tensor, factors: tl.tuple) -> tl.tensor:
-    """The weights' gradient, from what the planes give. `layout.Scales` has the formula."""
+def _weight_gradient(weights: tl.tensor, inside: tl.tensor, values: tl.tensor, factors: tl.tuple) -> tl.tensor:
+    """The weights' gradient, outer * (values - along * weights), where `values` come from the planes' gradient."""
     outer, along = factors
     # Only the scale-free form needs the weight, so the usual one does not read it.
     return (values - along * tl.load(weights, tl.where(inside, along, 0) != 0, 0)) * outer
@@ -160,7 +160,7 @@ def _copy_from_plane(
     gradient: tl.tensor, weights: tl.tensor, plane: tl.tensor, factors: tl.tuple, places: tl.tuple
 ) -> None:
     place, source, in_plane, in_weight = places
-    values = _finished(weights + source, in_weight, tl.load(plane + place, in_plane), factors)
+    values = _weight_gradient(weights + source, in_weight, tl.load(plane + place, in_plane), factors)
     tl.store(gradient + source, values, in_weight)
 
 
@@ -214,7 +214,7 @@ def from_planes(
             # All loads come before the first store, since the compiler will not move them past one.
             tap_offsets = [tl.load(own_offsets + first + t) for t in (0, 1, 2, 3, 4, 5, 6, 7, 8)]
             sums = [
-                _finished(weights + source + tap_offsets[t], in_weight & (tap_offsets[t] >= 0), sums[t], factors)
+                _weight_gradient(weights + source + tap_offsets[t], in_weight & (tap_offsets[t] >= 0), sums[t], factors)
                 for t in (0, 1, 2, 3, 4, 5, 6, 7, 8)
             ]
             for t in tl.static_range(_BUNDLE):

@@ -112,8 +112,9 @@ def residuals(
     column = across * TILE + line[None, :]
     total = total * unit * unit - ((i == column) & (imaginary == 0)).to(total.dtype)
     total = tl.where((i // side == column // side) & (i < rows), total, 0)
-    share = tl.where(down == across, parts, 2 * parts).to(tl.float64) / field(layer, PLANE_COUNT)
-    tl.store(sums + field(task, _SUM_AT), share * tl.sum(tl.sum(total * total, 1), 0).to(tl.float64))
+    # The mean is over planes. A tile counts for the opposite frequency too, and for its mirror image.
+    tile_weight = tl.where(down == across, parts, 2 * parts).to(tl.float64) / field(layer, PLANE_COUNT)
+    tl.store(sums + field(task, _SUM_AT), tile_weight * tl.sum(tl.sum(total * total, 1), 0).to(tl.float64))
     if keep_tiles != 0:
         # Residuals can be of any size beside the weights, so each tile has a scale of its own.
         scale = scale_for(tl.max(tl.max(tl.abs(total), 1), 0))
@@ -169,5 +170,8 @@ def gradients(
         total += factor * _product((left, TILE * TILE, i < rows), (right, size, (j < rows) & (k < depth)), False)
 
     unit = tl.load(scales + number * SCALE_FIELDS + STORED_UNIT)
-    share = (4 * parts).to(total.dtype) / field(layer, PLANE_COUNT)
-    tl.store(plane_gradient + at + plane * size + (i * depth + k), total * (unit * share), (i < rows) & (k < depth))
+    # The gradient of |V V* - I|^2 is 4 (V V* - I) V, and the mean counts opposite frequencies too.
+    plane_weight = (4 * parts).to(total.dtype) / field(layer, PLANE_COUNT)
+    tl.store(
+        plane_gradient + at + plane * size + (i * depth + k), total * (unit * plane_weight), (i < rows) & (k < depth)
+    )

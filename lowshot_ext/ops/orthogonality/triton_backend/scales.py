@@ -53,7 +53,7 @@ def choose_scales(
     scale_free: tl.int32,
     MAX_PARTS: tl.constexpr,
 ) -> None:
-    """The scale-free form is the usual one of the weight times `normaliser`, whose mean squared singular value is 1."""
+    """Writes each layer's scales. The scale-free form first brings the mean squared singular value to 1."""
     number = tl.program_id(0)
     layer = layers + number * LAYER_FIELDS
     part = tl.arange(0, MAX_PARTS)

@@ -95,8 +95,8 @@ class Plan(NamedTuple):
     largest_weight: int
 
 
-def _simplified(shape: LayerShape) -> LayerShape:
-    """With one tap in each phase, a kernel's entries are just more channels, in whatever order they lie."""
+def _taps_as_channels(shape: LayerShape) -> LayerShape:
+    """The shape of a 1 x 1 convolution with the same penalty, if each phase has one tap; or else `shape` itself."""
     if math.prod(shape.taps) > 1:
         return shape
     return LayerShape(shape.groups, shape.filters, shape.columns, (1, 1, 1), (1, 1, 1))
@@ -157,7 +157,7 @@ def _padded(matrix: Tensor, rows: int, columns: int, filler: int) -> Tensor:
 def make_plan(
     shapes: Sequence[LayerShape], channels_last: Sequence[bool], tile: int, dtype: torch.dtype, device: torch.device
 ) -> Plan:
-    """`channels_last` says of each weight whether its channels, and not its kernel's entries, are neighbours."""
+    """Builds the tables on `device`. `channels_last` says of each weight whether its channels lie side by side."""
     layers = []
     transforms = []
     offsets = []
@@ -165,7 +165,7 @@ def make_plan(
     residual_tasks: list[ResidualTask] = []
     gradient_tasks: list[GradientTask] = []
     planes_at = tiles_at = weight_at = transform_at = offsets_at = 0
-    for number, (shape, is_channels_last) in enumerate(zip(map(_simplified, shapes), channels_last, strict=True)):
+    for number, (shape, is_channels_last) in enumerate(zip(map(_taps_as_channels, shapes), channels_last, strict=True)):
         entries = math.prod(shape.kernel)
         phases = math.prod(shape.phases)
         transform = _transform(shape.taps)

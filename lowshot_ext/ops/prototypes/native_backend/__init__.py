@@ -48,7 +48,7 @@ def _run(problem: Problem) -> None:
 
 
 def _padded_with_none(gradients: Sequence[Tensor]) -> Gradients:
-    """A custom op's list of results cannot hold None, so it leaves out the gradient of a scale that is a number."""
+    """All three gradients. A custom op cannot return None, so its list lacks that of a scale that is a number."""
     return gradients[0], gradients[1], gradients[2] if len(gradients) > 2 else None
 
 
@@ -58,7 +58,7 @@ def _targets(target: Tensor, weight: Tensor | None, ignore_index: int, smoothing
     return Targets(labels, probabilities, dense_or_none(weight), ignore_index, smoothing, is_mean)
 
 
-@kernel(outputs.means_and_shares)
+@kernel(outputs.means_and_inverse_counts)
 def means(x: Tensor, labels: Tensor, classes: int) -> list[Tensor]:
     """The means, and then whatever their backward needs."""
     out = outputs.means(x, labels, classes)

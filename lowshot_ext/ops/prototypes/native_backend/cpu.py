@@ -49,7 +49,7 @@ def _class_means(problem: Means, backward: bool) -> None:
 
 
 def means(problem: Means) -> list[Tensor]:
-    """Backward counts the labels again, so nothing is returned for it."""
+    """Fills the class means. Backward counts the labels again, so nothing is returned for it."""
     _class_means(problem, backward=False)
     return []
 

@@ -17,7 +17,7 @@ from lowshot_ext._torch_compat import stream_of
 from lowshot_ext._validation import ceil_div, round_up
 from lowshot_ext.ops.prototypes.native_backend.problem import LOGITS, TOPK, Means, Problem, Shape
 
-# A cell is a pair, or a value of an operand, and takes up to 12 bytes. So a chunk uses under 4% of the card's memory.
+# A cell is a pair, or a value of an operand, and takes up to 12 bytes. So a chunk uses under 4% of the GPU's memory.
 _MEMORY_PER_CELL = 320
 _MAX_CELLS = 1 << 28
 _MAX_SUM_LENGTH = 1024  # Tensor cores truncate as they add, so longer sums would drift.
@@ -57,8 +57,8 @@ class _Plan(NamedTuple):
     workspace_size: int  # in values of the problem's type, since allocating another type takes longer
 
 
-def _products_pay(shape: Shape) -> bool:
-    """Products cost more launches than differences do, and passes over both operands."""
+def _are_products_quicker(shape: Shape) -> bool:
+    """Whether matrix products beat plain differences, despite more launches and a pass over both operands."""
     episodes, queries, classes, dimensions = shape
     differences = episodes * queries * classes * max(dimensions, _MIN_BUSY_DIMENSIONS)
     query_cost = _COST_PER_QUERY_VALUE * dimensions + _COST_PER_QUERY
@@ -68,12 +68,12 @@ def _products_pay(shape: Shape) -> bool:
 
 
 def _max_cells(device: int) -> int:
-    """Large chunks beat those that fit the L2 cache, because launches cost more than the traffic."""
+    """The most cells in a chunk. Large chunks beat those that fit the L2 cache, as launches cost more than traffic."""
     return min(_MAX_CELLS, torch.cuda.get_device_properties(device).total_memory // _MEMORY_PER_CELL)
 
 
 def _chunks(shape: Shape, operand_width: int, device: int) -> list[Chunk]:
-    """`operand_width` is how many values each query and prototype needs beside its pairs."""
+    """Cuts a problem into chunks that fit in memory. Each query and prototype takes `operand_width` more values."""
     episodes, queries, classes, _ = shape
     max_cells = _max_cells(device)
     query_cells = queries * (classes + operand_width)
@@ -91,9 +91,10 @@ def _chunks(shape: Shape, operand_width: int, device: int) -> list[Chunk]:
 
 @functools.lru_cache(256)
 def _plan(shape: Shape, is_double: bool, device: int, backward: bool, as_if_large: bool, deterministic: bool) -> _Plan:
+    """Chooses differences or products for a problem, and finds its chunks and the size of their workspace."""
     _, _, _, dimensions = shape
     # The products' close pairs add to the gradients atomically.
-    by_products = (as_if_large or _products_pay(shape)) and not (deterministic and backward)
+    by_products = (as_if_large or _are_products_quicker(shape)) and not (deterministic and backward)
     chunks = _chunks(shape, dimensions if by_products else 0, device)
     measure = C.gpu_split_workspace if by_products else C.gpu_direct_workspace
     workspace_bytes = max(
@@ -109,7 +110,7 @@ def _multiply(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _multiply_in_pieces(a: Tensor, b: Tensor, max_length: int) -> Tensor:
-    """For split operands, whose first two thirds are the small terms. Only the last third can drift."""
+    """a @ b for split operands. Only the last third of each sum can drift, so that is added in short pieces."""
     depth = a.shape[2]
     small_terms = depth // _SPLIT_PLANES * (_SPLIT_PLANES - 1)
     first_end = small_terms + max_length
@@ -134,8 +135,8 @@ class _SplitArrays(NamedTuple):
     class_pulls: Tensor | None = None
 
 
-def _by_products(problem: Problem, chunks: Sequence[Chunk], workspace: Tensor) -> None:
-    """Each array is dropped as soon as it has been used, so that the next one can take its memory."""
+def _run_by_products(problem: Problem, chunks: Sequence[Chunk], workspace: Tensor) -> None:
+    """Fills the results by matrix products. Each array is freed once used, so that the next can take its memory."""
     _, _, classes, dimensions = problem.shape
     is_double = problem.queries.dtype is torch.float64
     stream = stream_of(workspace)
@@ -223,7 +224,7 @@ def run(problem: Problem) -> None:
     plan = _plan(problem.shape, is_double, device, backward, _sizing.override.as_if_large, deterministic)
     workspace = queries.new_empty(plan.workspace_size)
     if plan.by_products:
-        _by_products(problem, plan.chunks, workspace)
+        _run_by_products(problem, plan.chunks, workspace)
     else:
         for chunk in plan.chunks:
             C.gpu_direct(is_double=is_double, stream=stream, problem=problem, chunk=chunk, workspace=workspace)
@@ -242,9 +243,9 @@ def scale_in_place(gradients: Sequence[Tensor], upstream: Tensor) -> None:
 
 
 def means(problem: Means) -> list[Tensor]:
-    """Returns one over each class's count, for backward."""
+    """Fills the class means, and returns 1 / count of each class, for backward."""
     out = problem.out
-    shares = out.new_empty(problem.episodes, problem.classes)
+    inverse_counts = out.new_empty(problem.episodes, problem.classes)
     scratch = None
     copies = 0
     is_large = problem.rows > _MAX_SCANNED_ROWS or _sizing.override.as_if_large
@@ -257,14 +258,16 @@ def means(problem: Means) -> list[Tensor]:
         is_double=out.dtype is torch.float64,
         stream=stream_of(out),
         problem=problem,
-        shares=shares,
+        shares=inverse_counts,
         scratch=scratch,
         copies=copies,
     )
-    return [shares]
+    return [inverse_counts]
 
 
 def means_backward(problem: Means, from_forward: Sequence[Tensor]) -> None:
-    (shares,) = from_forward
-    is_double = shares.dtype is torch.float64
-    C.gpu_means_backward(is_double=is_double, stream=stream_of(shares), problem=problem, shares=dense(shares))
+    (inverse_counts,) = from_forward
+    is_double = inverse_counts.dtype is torch.float64
+    C.gpu_means_backward(
+        is_double=is_double, stream=stream_of(inverse_counts), problem=problem, shares=dense(inverse_counts)
+    )

@@ -14,10 +14,10 @@ def means(x: Tensor, _labels: Any, classes: int) -> Tensor:
     return x.new_empty(*batch, classes, dimensions)
 
 
-def means_and_shares(x: Tensor, labels: Tensor, classes: int) -> list[Tensor]:
-    """On a GPU, one over each class's count is kept for backward."""
-    shares = [] if x.is_cpu else [x.new_empty(x.shape[:-2].numel(), classes)]
-    return [means(x, labels, classes), *shares]
+def means_and_inverse_counts(x: Tensor, labels: Tensor, classes: int) -> list[Tensor]:
+    """The means, and on a GPU also 1 / count of each class, which is kept for backward."""
+    inverse_counts = [] if x.is_cpu else [x.new_empty(x.shape[:-2].numel(), classes)]
+    return [means(x, labels, classes), *inverse_counts]
 
 
 def means_backward(upstream: Tensor, labels: Tensor, *_: Any) -> Tensor:
@@ -40,7 +40,7 @@ def topk(queries: Tensor, _prototypes: Any, k: int) -> tuple[Tensor, Tensor]:
 
 
 def gradients(queries: Tensor, prototypes: Tensor, scale: Tensor | None = None, *_: Any) -> list[Tensor]:
-    """For the queries, the prototypes, and the scale if it is a tensor."""
+    """The gradients of the queries, the prototypes, and the scale if it is a tensor."""
     results = [
         torch.empty_like(queries, memory_format=torch.contiguous_format),
         torch.empty_like(prototypes, memory_format=torch.contiguous_format),

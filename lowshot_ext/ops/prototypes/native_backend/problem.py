@@ -58,7 +58,7 @@ class Means(NamedTuple):
 
 
 def shape_of(queries: Tensor, prototypes: Tensor) -> Shape:
-    """Episodes that share their prototypes count as one."""
+    """The `Shape` of a problem. Episodes that share their prototypes count as one."""
     *batch, classes, dimensions = prototypes.shape
     episodes = math.prod(batch)
     rows = queries.numel() // dimensions

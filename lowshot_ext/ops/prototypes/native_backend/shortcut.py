@@ -118,7 +118,7 @@ class _Loss(torch.autograd.Function):
         # With the gradients gone, the public Function raises torch's usual error about a second backward.
         if is_grad_enabled() or gradients is None or is_target_learned:
             return functions.PrototypeCrossEntropyFunction.backward(ctx, upstream)
-        if _is_watched(upstream) or graph_is_kept():
+        if _is_transformed(upstream) or graph_is_kept():
             gradients = [None if gradient is None else gradient * upstream for gradient in gradients]
         else:
             ctx.gradients = None
@@ -148,7 +148,7 @@ class _Scores(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        if is_grad_enabled() or _is_watched(upstream) or upstream.is_neg():
+        if is_grad_enabled() or _is_transformed(upstream) or upstream.is_neg():
             return functions.PrototypeLogitsFunction.backward(ctx, upstream)
         queries, prototypes, scale, distances = ctx.saved_tensors
         # A saved-tensor hook may have given these back in another layout.
@@ -170,7 +170,7 @@ class _Scores(torch.autograd.Function):
         return *gradients, None, None
 
 
-def _is_watched(upstream: Tensor) -> bool:
+def _is_transformed(upstream: Tensor) -> bool:
     """Whether backward is being vectorised, compiled or recorded."""
     return is_compiling() or in_func_transform() or is_legacy_batched(upstream) or dispatch_mode_count() > 0
 

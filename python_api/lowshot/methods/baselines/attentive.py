@@ -37,6 +37,7 @@ class Attentive(Method):
         self.episodes = episodes
         self.learning_rate = learning_rate
         self.query = nn.Parameter(torch.eye(dimensions))
+        # These two scale each dimension of the two terms of a new class's weight.
         self.mean_share = nn.Parameter(torch.ones(dimensions))
         self.attention_share = nn.Parameter(torch.zeros(dimensions))
         self.log_scales = nn.Parameter(torch.full((2,), math.log(_INITIAL_SCALE)))
@@ -78,9 +79,11 @@ class Attentive(Method):
         return weights
 
     def _base_weights(self, means: Tensor) -> Tensor:
+        """Each base class's weight: the direction of its mean plus its learned correction, at length 1."""
         return self.normalised(self.normalised(means) + self.corrections)
 
     def _new_weights(self, means: Tensor, base_weights: Tensor, excluded: Tensor | None = None) -> Tensor:
+        """Each new class's weight: mean_share * its mean + attention_share * the base weights that it attends to."""
         means = self.normalised(means)
         queries = self.normalised(means @ self.query)
         attention = prototype_logits(queries, self.normalised(self.keys), self.log_scales[_ATTENTION].exp())

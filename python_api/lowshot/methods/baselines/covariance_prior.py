@@ -12,10 +12,10 @@ from lowshot.methods.interface import Method, Run
 from lowshot.methods.spaces import WhitenedSpace
 from lowshot.runtime.settings import Bounds, NonNegative, Positive
 
-# For sharpening. The first two were chosen on held-out base classes of four feature sets.
+# For `sharpened`. The first two were chosen on held-out base classes of four feature sets.
 _LOGIT_SCALE = 11.0
-_STIFFNESS = 300.0
-_WHEN_TO_STOP = {"maxiter": 12, "ftol": 5e-4}
+_MOVE_PENALTY = 300.0
+_LBFGS_OPTIONS = {"maxiter": 12, "ftol": 5e-4}
 _MAX_SCORES = 1 << 24
 _MAX_ROWS = 50_000
 _MIN_ROWS_PER_CLASS = 10
@@ -64,10 +64,10 @@ class CovariancePrior(Method):
         self.corrections = self.corrections.new_empty(0)
         if self.sharpened and rows_per_class >= _MIN_ROWS_PER_CLASS:
             start = self.normalised(self.space.prototypes(self.points(base.means), base.counts.to(self.device)))
-            self.corrections = self._sharpen(start, base.first(rows_per_class))
+            self.corrections = self._fit_corrections(start, base.first(rows_per_class))
 
-    def _sharpen(self, start: Tensor, rows: ClassRows) -> Tensor:
-        """The moves from the prototypes `start` that lower the cross-entropy of `rows`, against a spring."""
+    def _fit_corrections(self, start: Tensor, rows: ClassRows) -> Tensor:
+        """The moves of the prototypes `start` that minimise: cross-entropy of `rows` + _MOVE_PENALTY * |moves|^2."""
         from scipy.optimize import minimize
         from threadpoolctl import threadpool_limits
 
@@ -82,14 +82,14 @@ class CovariancePrior(Method):
             # Between unit vectors, minus the squared distance is twice the product, less a constant. The op would
             # also find the points' gradient, which is not needed.
             logits = points @ (2 * _LOGIT_SCALE * prototypes).T
-            misfit = F.cross_entropy(logits, labels, weights, reduction="sum")
-            total = (misfit + _STIFFNESS * moves.square().sum()) / len(start)
+            cross_entropy = F.cross_entropy(logits, labels, weights, reduction="sum")
+            total = (cross_entropy + _MOVE_PENALTY * moves.square().sum()) / len(start)
             (gradient,) = torch.autograd.grad(total, moves)
             return total.item(), gradient.flatten().double().numpy(force=True)
 
         # Between its steps, the threads of scipy's BLAS would spin on the cores that torch needs.
         with threadpool_limits(1, "blas"):
-            found = minimize(loss, np.zeros(start.numel()), jac=True, method="L-BFGS-B", options=_WHEN_TO_STOP)
+            found = minimize(loss, np.zeros(start.numel()), jac=True, method="L-BFGS-B", options=_LBFGS_OPTIONS)
         return torch.from_numpy(found.x).to(start).view_as(start)
 
     def class_centres(self, memory: ClassMemory, which: Tensor) -> Tensor:

@@ -75,7 +75,7 @@ class Hallucination(Augmenting):
 
     def fit(self, base: ClassRows, run: Run) -> None:
         super().fit(base, run)
-        self.centroids = centroids = self._cluster(base, run.seed).to(self.device)
+        self.centroids = centroids = self._class_centroids(base, run.seed).to(self.device)
         classes, clusters, _ = centroids.shape
         classifier = LinearHead()
         classifier.fit(centroids.flatten(0, 1), torch.arange(classes).repeat_interleave(clusters))
@@ -90,7 +90,9 @@ class Hallucination(Augmenting):
             target = (source + 1 + draw(classes - 1, _CLASS_PAIRS_PER_BATCH, 1)) % classes
             first, second = draw(clusters, 2, _CLASS_PAIRS_PER_BATCH, _ANALOGIES_PER_PAIR)
             seed, wanted = mine_analogies(centroids[source[:, 0]], centroids[target[:, 0]], first, second)
-            generated = self._complete(centroids[target, seed], centroids[source, first], centroids[source, second])
+            generated = self._apply_analogy(
+                centroids[target, seed], centroids[source, first], centroids[source, second]
+            )
             class_loss = F.cross_entropy(classifier(generated).mT, target.expand_as(seed))
             return class_loss + _SQUARED_ERROR_WEIGHT * F.mse_loss(generated, centroids[target, wanted])
 
@@ -102,13 +104,13 @@ class Hallucination(Augmenting):
         source = torch.randint(classes, (count,), generator=generator)
         first, second = self.centroids[source, torch.randint(clusters, (2, count), generator=generator)]
         for seeds in self.seed_rows(memory, which, count):
-            yield self._complete(seeds, first, second)
+            yield self._apply_analogy(seeds, first, second)
 
-    def _complete(self, seeds: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    def _apply_analogy(self, seeds: Tensor, first: Tensor, second: Tensor) -> Tensor:
         """The points that are to `seeds` as `second` is to `first`."""
         return seeds + self.correction(torch.cat([seeds, first, second], -1))
 
-    def _cluster(self, base: ClassRows, seed: int) -> Tensor:
+    def _class_centroids(self, base: ClassRows, seed: int) -> Tensor:
         """The k-means centroids of each of the largest classes."""
         # Imported here because it takes a second, and a saved model predicts without it.
         from sklearn.cluster import KMeans

@@ -65,5 +65,6 @@ class Imagination(Augmenting):
             yield self._imagine(seeds, torch.Generator().manual_seed(0))
 
     def _imagine(self, seeds: Tensor, generator: torch.Generator) -> Tensor:
+        """One generated point for each seed: the seed plus the network's output for it and fresh noise."""
         noise = torch.randn(*seeds.shape[:-1], _NOISE_DIMENSIONS, generator=generator, device=generator.device)
         return seeds + self.correction(torch.cat([seeds, noise.to(self.device)], -1))

@@ -1,4 +1,4 @@
-"""Logistic regression on unit vectors, with no help for the small classes but equal weight."""
+"""Logistic regression on unit vectors, in which every class has the same weight."""
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from lowshot.runtime.settings import Positive
 
 
 class Logistic(Method):
-    """Fitted again to the kept rows of every class, whenever the classes change.
+    """Logistic regression on the kept rows of every class. It is fitted again whenever the classes change.
 
     Args:
         dimensions: the number of features.

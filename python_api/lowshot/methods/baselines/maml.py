@@ -20,7 +20,7 @@ _SCORES_AT_ONCE = 1 << 22
 _HEAD_RATE = 10.0
 
 
-class Weights(NamedTuple):
+class ClassifierWeights(NamedTuple):
     """The classifier: a residual network with one hidden layer, then a linear head on its unit-length output."""
 
     hidden: Tensor  # [hidden, D]
@@ -71,7 +71,7 @@ class MAML(Method):
         self.inner_rate = inner_rate
         self.hidden = nn.Linear(dimensions, hidden)
         self.output = nn.Parameter(torch.zeros(dimensions, hidden))
-        for name in Weights._fields:
+        for name in ClassifierWeights._fields:
             self.register_buffer(f"adapted_{name}", torch.empty(0))
 
     def fit(self, base: ClassRows, run: Run) -> None:
@@ -94,29 +94,30 @@ class MAML(Method):
             setattr(self, f"adapted_{name}", weight.detach())
 
     def scores(self, points: Tensor) -> Tensor:
-        adapted = Weights(*(self.get_buffer(f"adapted_{name}") for name in Weights._fields))
+        adapted = ClassifierWeights(*(self.get_buffer(f"adapted_{name}") for name in ClassifierWeights._fields))
         return adapted.logits(points)
 
     @torch.enable_grad()
-    def _adapt(self, points: Tensor, labels: Tensor, second_order: bool) -> Weights:
+    def _adapt(self, points: Tensor, labels: Tensor, second_order: bool) -> ClassifierWeights:
         """Takes the inner steps on points [rows, D]. With `second_order` they can be differentiated."""
         counts = labels.bincount()
         classes = len(counts)
-        shares = 1 / (classes * counts[labels].to(points.dtype))
+        # A row's weight is 1 / (classes * rows of its class), so that every class counts equally.
+        row_weights = 1 / (classes * counts[labels].to(points.dtype))
         head = points.new_zeros(classes, self.dimensions, requires_grad=True)
-        weights = Weights(self.hidden.weight, self.hidden.bias, self.output, head)
-        # A class's share of the loss falls as classes are added. Its row of the head must move as far all the same.
+        weights = ClassifierWeights(self.hidden.weight, self.hidden.bias, self.output, head)
+        # A class's weight in the loss is 1 / classes, so the head's rate grows with their number.
         rates = (self.inner_rate, self.inner_rate, self.inner_rate, _HEAD_RATE * classes)
         batch_size = 1 + _SCORES_AT_ONCE // max(classes, self.dimensions)
 
         for _ in range(self.inner_steps):
             if not second_order:
-                weights = Weights(*(weight.detach().requires_grad_() for weight in weights))
+                weights = ClassifierWeights(*(weight.detach().requires_grad_() for weight in weights))
             stepped = list(weights)
             for batch in torch.arange(len(points), device=points.device).split(batch_size):
                 losses = F.cross_entropy(weights.logits(points[batch]), labels[batch], reduction="none")
-                gradients = torch.autograd.grad(losses @ shares[batch], weights, create_graph=second_order)
+                gradients = torch.autograd.grad(losses @ row_weights[batch], weights, create_graph=second_order)
                 for place, gradient in enumerate(gradients):
                     stepped[place] = stepped[place].sub(gradient, alpha=rates[place])
-            weights = Weights(*stepped)
+            weights = ClassifierWeights(*stepped)
         return weights

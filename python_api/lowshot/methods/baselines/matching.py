@@ -17,7 +17,7 @@ _MAX_SCALE = 20
 
 
 class Matching(Method):
-    """A softmax over the cosine to each kept row, at a learned temperature. Each class's rows share one vote.
+    """A softmax over the cosine to each kept row, at a learned temperature. A class gets the mean of its rows' votes.
 
     Args:
         dimensions: the number of features.
@@ -56,6 +56,7 @@ class Matching(Method):
         return torch.cat([self._log_votes(batch, self.prototypes, self.owners) for batch in batches])
 
     def _log_votes(self, points: Tensor, support: Tensor, labels: Tensor) -> Tensor:
+        """[rows, classes]: the log of the mean of exp(-scale * squared distance) over each class's support rows."""
         scale = self.log_scale.exp().clamp(max=_MAX_SCALE)
         votes = prototype_logits(self.normalised(points), support, scale).exp()
         counts = labels.bincount()

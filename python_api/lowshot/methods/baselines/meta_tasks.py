@@ -20,7 +20,7 @@ _MAX_ROWS_PER_CLASS = 256
 
 
 class Correction(nn.Sequential):
-    """Three layers whose output starts at zero, to be added to a first guess.
+    """A network of three layers whose output starts at zero, to be added to its input as a correction.
 
     Args:
         inputs: the width of the input.

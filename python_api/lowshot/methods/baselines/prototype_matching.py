@@ -48,23 +48,25 @@ class PrototypeMatching(Method):
 
         def loss() -> Tensor:
             task = tasks.draw()
-            prototypes = self._in_context(task.support.mean(1))
-            return F.cross_entropy(self._match(task.queries, prototypes), task.labels)
+            prototypes = self._contextual_prototypes(task.support.mean(1))
+            return F.cross_entropy(self._attend_and_score(task.queries, prototypes), task.labels)
 
         self.history = minimise(loss, self.parameters(), self.episodes, self.learning_rate, run, "prototype-matching")
 
     def update(self, memory: ClassMemory, changed: Tensor) -> None:
-        self.prototypes = self._in_context(self.points(memory.means))
+        self.prototypes = self._contextual_prototypes(self.points(memory.means))
 
     def scores(self, points: Tensor) -> Tensor:
-        return self._match(points, self.prototypes)
+        return self._attend_and_score(points, self.prototypes)
 
-    def _in_context(self, means: Tensor) -> Tensor:
+    def _contextual_prototypes(self, means: Tensor) -> Tensor:
+        """Each class's mean, corrected by an LSTM that reads all the classes' means, at length 1."""
         means = self.normalised(means)
         context, _ = self.over_classes(means)
         return self.normalised(means + self.to_class(context))
 
-    def _match(self, points: Tensor, prototypes: Tensor) -> Tensor:
+    def _attend_and_score(self, points: Tensor, prototypes: Tensor) -> Tensor:
+        """Logits [rows, classes], after each query has been corrected by attending to the prototypes."""
         points = self.normalised(points)
         scale = self.log_scale.exp()
         logits = prototype_logits(points, prototypes, scale)

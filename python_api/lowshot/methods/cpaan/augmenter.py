@@ -13,8 +13,8 @@ from lowshot.io.tensor_file import assembling, checksum, under
 from lowshot.methods.augmenting import Augmenting
 from lowshot.methods.cpaan.class_covariances import ClassCovariances
 from lowshot.methods.cpaan.gan import Generator
-from lowshot.methods.cpaan.hyperparameters import Recipe, version_1_settings
-from lowshot.methods.cpaan.meta_training import SPACE_PREFIX, Trainer
+from lowshot.methods.cpaan.hyperparameters import CPAANRecipe, version_1_settings
+from lowshot.methods.cpaan.meta_training import SPACE_PREFIX, CPAANTrainer
 from lowshot.methods.cpaan.neighbour_sampling import EpisodeSampler, neighbour_weights
 from lowshot.methods.cpaan.objective import LOSS_NAMES, Objective
 from lowshot.methods.interface import Method, Run
@@ -31,7 +31,7 @@ class CPAAN(Augmenting):
 
     Args:
         dimensions: the number of features.
-        settings: the fields of `Recipe`.
+        settings: the fields of `CPAANRecipe`.
     """
 
     trains = True
@@ -39,10 +39,11 @@ class CPAAN(Augmenting):
 
     def __init__(self, dimensions: int, **settings: Any) -> None:
         super().__init__(dimensions)
-        self._build(Recipe(**settings))
+        self._apply_recipe(CPAANRecipe(**settings))
 
     def fit(self, base: ClassRows, run: Run) -> None:
-        checkpoint = Checkpoint(run.checkpoint, "checkpoint", self._identity(base, run), SECONDS_BETWEEN_CHECKPOINTS)
+        identity = self._run_identity(base, run)
+        checkpoint = Checkpoint(run.checkpoint, "checkpoint", identity, SECONDS_BETWEEN_CHECKPOINTS)
         saved = checkpoint.resume()
         if saved is None:
             super().fit(base, run)
@@ -54,7 +55,7 @@ class CPAAN(Augmenting):
         self.history = trainer.history
         self.zero_grad()
 
-    def trainer(self, base: ClassRows, seed: int) -> Trainer:
+    def trainer(self, base: ClassRows, seed: int) -> CPAANTrainer:
         """Sets up training, once the space is fitted.
 
         Args:
@@ -67,15 +68,15 @@ class CPAAN(Augmenting):
         recipe = self.recipe
         sampler = EpisodeSampler(base, self.space, recipe, self.device)
         is_per_pair = recipe.covariance_weight and recipe.covariance_loss == "per-pair"
-        covariances = self._covariances(base, sampler) if is_per_pair else None
+        covariances = self._base_covariances(base, sampler) if is_per_pair else None
         with seeded(seed + 1):
             objective = Objective(self.generator, base.dimensions, recipe, covariances).to(self.device)
-        return Trainer(objective, sampler, seed)
+        return CPAANTrainer(objective, sampler, seed)
 
     def generate(self, memory: ClassMemory, which: Tensor, count: int) -> Iterator[Tensor]:
         base_rows, base_prototypes = self.base_classes(memory)
         numbers = torch.arange(count)
-        # Evenly spaced draws give each base class its share of the rows, with no chance in it.
+        # Evenly spaced draws give each base class a number of rows in proportion to its weight.
         quantiles = ((numbers + 0.5) / count).to(self.device)
         for prototype in Method.class_centres(self, memory, which):
             weights = neighbour_weights(prototype[None], base_prototypes, self.recipe)[0]
@@ -85,7 +86,7 @@ class CPAAN(Augmenting):
             points -= (points - base_prototypes[sources]).mean(0)
             yield self.generator(points, base_prototypes[sources], prototype)
 
-    def _build(self, recipe: Recipe) -> None:
+    def _apply_recipe(self, recipe: CPAANRecipe) -> None:
         """Makes every part that depends on the recipe."""
         self.recipe = recipe
         self.space = WhitenedSpace() if recipe.whitened else PlainSpace()
@@ -93,7 +94,8 @@ class CPAAN(Augmenting):
         self.set_head(recipe.head)
         self.generator = Generator(self.dimensions, recipe)
 
-    def _covariances(self, base: ClassRows, sampler: EpisodeSampler) -> ClassCovariances:
+    def _base_covariances(self, base: ClassRows, sampler: EpisodeSampler) -> ClassCovariances:
+        """The covariance of each base class's points, for the per-pair loss."""
         sizes = zip(base.starts.tolist(), base.counts.tolist(), strict=True)
         classes = (self.points(base.rows(slice(start, start + count))) for start, count in sizes)
         generated_rows = self.recipe.neighbours * sampler.base_rows_per_pair
@@ -104,7 +106,9 @@ class CPAAN(Augmenting):
             covariances.correct_shrinkage(episode.base_classes, episode.centred_base_rows, self.recipe.rank)
         return covariances
 
-    def _identity(self, base: ClassRows, run: Run) -> RunIdentity:
+    def _run_identity(self, base: ClassRows, run: Run) -> RunIdentity:
+        """What tells this run's checkpoint from another's: the base rows, the seed and the settings."""
+
         def version_1_recipes() -> dict[str, dict[str, Any]]:
             settings = version_1_settings(requested)
             sample = {"means": base.means, "counts": base.counts, "rows": base.first(2).rows()}
@@ -117,18 +121,18 @@ class CPAAN(Augmenting):
         data = digest([rows, base.counts.tolist(), run.seed])
         return RunIdentity(data, requested, asdict(self.recipe), version_1_recipes)
 
-    def _resumed_trainer(self, base: ClassRows, run: Run, saved: SavedRun) -> Trainer:
-        """Goes back to the recipe and the space that a run began with, and to where it stopped."""
+    def _resumed_trainer(self, base: ClassRows, run: Run, saved: SavedRun) -> CPAANTrainer:
+        """A trainer at the episode where a saved run stopped, with the recipe and the space that it began with."""
         assert run.checkpoint
         with assembling(run.checkpoint):
-            recipe = Recipe(**saved.recipe)
-        today = asdict(self.recipe)
-        kept = {key: value for key, value in asdict(recipe).items() if value != today[key]}
-        if kept:
+            recipe = CPAANRecipe(**saved.recipe)
+        current = asdict(self.recipe)
+        old_values = {key: value for key, value in asdict(recipe).items() if value != current[key]}
+        if old_values:
             with seeded(run.seed):
-                self._build(recipe)
+                self._apply_recipe(recipe)
             self.to(self.device)
-            self.settings |= kept
+            self.settings |= old_values
         super().fit(base, run)
         with assembling(run.checkpoint):
             # Format 1 did not hold the space.
@@ -137,6 +141,6 @@ class CPAAN(Augmenting):
         trainer = self.trainer(base, run.seed)
         with assembling(run.checkpoint):
             trainer.resume(saved)
-        differences = "".join(f", with {key}={as_text(value)} as it began" for key, value in kept.items())
+        differences = "".join(f", with {key}={as_text(value)} as it began" for key, value in old_values.items())
         note(f"Resuming from {run.checkpoint} at episode {trainer.episodes_done}{differences}", run.verbose)
         return trainer

@@ -9,15 +9,15 @@ from lowshot.errors import InputError
 from lowshot_ext import covariance, covariance_distance_to
 
 _MAX_STORED_BYTES = 8 * 2**30
-# A pair is solved in the span of its rows if that has at most this share of the dimensions. Past it, nothing is saved.
-_MAX_SPAN_SHARE = 0.6
-# Added to a Gram matrix's diagonal, as a share of its trace, so that it has a Cholesky factor at any rank.
+# A pair is solved in the span of its rows if that has at most this fraction of D. Past it, that is no quicker.
+_MAX_SPAN_FRACTION = 0.6
+# Added to a Gram matrix's diagonal, as a multiple of its trace, so that it has a Cholesky factor at any rank.
 _JITTER = 1e-12
 _SCALES_TRIED = torch.linspace(0.3, 1, 15).tolist()
 
 
 class ClassCovariances:
-    """Does once for each base class the work that does not depend on the generated rows.
+    """Each base class's covariance, computed once before training, and the distance of generated rows from it.
 
     A class of n rows varies in at most n directions, and k generated rows add k more. Where n + k is well below D,
     each class keeps a basis of its own directions and its covariance in that basis. A pair's eigenproblem then has
@@ -35,7 +35,7 @@ class ClassCovariances:
         self, classes: Iterable[Tensor], counts: Tensor, dimensions: int, generated_rows: int, device: torch.device
     ) -> None:
         max_rows = int(counts.max())
-        in_span = device.type == "cpu" and max_rows + generated_rows <= _MAX_SPAN_SHARE * dimensions
+        in_span = device.type == "cpu" and max_rows + generated_rows <= _MAX_SPAN_FRACTION * dimensions
         size = max_rows + generated_rows if in_span else dimensions
         basis_size = max_rows if in_span else 0
         stored_bytes = torch.float32.itemsize * len(counts) * (size * size + basis_size * dimensions)
@@ -75,12 +75,12 @@ class ClassCovariances:
         if self.bases is None:
             row_set_of_pair = row_set_of_pair // base_classes.shape[1]
         else:
-            row_sets = _in_span(row_sets, self.bases[base_classes]).flatten(0, 1)
+            row_sets = _coordinates_in_span(row_sets, self.bases[base_classes]).flatten(0, 1)
         pairs = torch.stack([base_classes.flatten(), row_set_of_pair], 1)
         return covariance_distance_to(self.matrices, row_sets, rank, pairs=pairs).view_as(base_classes)
 
     def correct_shrinkage(self, base_classes: Tensor, real: Tensor, rank: int) -> None:
-        """Makes `distances` least for rows with the real spread, by scaling the rows that it is given.
+        """Sets the factor by which `distances` scales generated rows, so that rows with the real spread come nearest.
 
         The covariance of a few rows has large eigenvalues by chance, so it comes nearer if the rows are too narrow.
 
@@ -93,7 +93,7 @@ class ClassCovariances:
         self.scale = min(_SCALES_TRIED, key=lambda scale: float(self.distances(base_classes, scale * real, rank).sum()))
 
 
-def _in_span(rows: Tensor, bases: Tensor) -> Tensor:
+def _coordinates_in_span(rows: Tensor, bases: Tensor) -> Tensor:
     """Coordinates [N, J, k, n + k] of rows [N, k, D]: along bases [N, J, n, D], then along what those leave out."""
     centred = (rows - rows.mean(1, keepdim=True))[:, None]
     along_basis = centred @ bases.mT

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from lowshot.methods.cpaan.hyperparameters import Recipe
+from lowshot.methods.cpaan.hyperparameters import CPAANRecipe
 from lowshot_ext import prototype_logits
 
 _LEAKY_SLOPE = 0.1
 _INITIAL_DEVIATION = 0.2
 
 
-def _second_layer(hidden: int) -> list[nn.Module]:
+def _middle_layers(hidden: int) -> list[nn.Module]:
     return [nn.LeakyReLU(_LEAKY_SLOPE), nn.Linear(hidden, hidden), nn.LeakyReLU(_LEAKY_SLOPE)]
 
 
@@ -23,13 +23,13 @@ class Generator(nn.Module):
         noise_dimensions: the size of the noise that goes with each row, if any.
     """
 
-    def __init__(self, dimensions: int, recipe: Recipe, noise_dimensions: int = 0) -> None:
+    def __init__(self, dimensions: int, recipe: CPAANRecipe, noise_dimensions: int = 0) -> None:
         super().__init__()
         self.residual = recipe.residual
         # One first layer in two parts, so that the prototypes' part is computed once per pair of classes.
         self.from_row = nn.Linear(dimensions + noise_dimensions, recipe.hidden)
         self.from_classes = nn.Linear(2 * dimensions, recipe.hidden, bias=False)
-        self.rest = nn.Sequential(*_second_layer(recipe.hidden), nn.Linear(recipe.hidden, dimensions))
+        self.rest = nn.Sequential(*_middle_layers(recipe.hidden), nn.Linear(recipe.hidden, dimensions))
         if self.residual:
             for parameter in self.rest[-1].parameters():
                 nn.init.zeros_(parameter)
@@ -62,9 +62,9 @@ class Discriminator(nn.Module):
         recipe: gives `hidden`.
     """
 
-    def __init__(self, dimensions: int, recipe: Recipe) -> None:
+    def __init__(self, dimensions: int, recipe: CPAANRecipe) -> None:
         super().__init__()
-        self.embed = nn.Sequential(nn.Linear(dimensions, recipe.hidden), *_second_layer(recipe.hidden))
+        self.embed = nn.Sequential(nn.Linear(dimensions, recipe.hidden), *_middle_layers(recipe.hidden))
         self.fake_logit = nn.Linear(recipe.hidden, 1)
 
     def forward(self, prototypes: Tensor, *row_sets: Tensor) -> list[Tensor]:
@@ -93,7 +93,7 @@ class MixtureNoise(nn.Module):
         recipe: gives `mixture_components` and `noise_dimensions`.
     """
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: CPAANRecipe) -> None:
         super().__init__()
         shape = recipe.mixture_components, recipe.noise_dimensions
         self.means = nn.Parameter(2 * torch.rand(shape) - 1)

@@ -9,10 +9,10 @@ from lowshot.runtime.settings import Count, CountOrZero, NonNegative, Positive
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """Every setting of CP-AAN. A saved model or checkpoint that lacks one gets its default, so these never change.
+class CPAANRecipe:
+    """Every setting of CP-AAN. A saved model or checkpoint that lacks one gets its default, so none may change.
 
-    They are the paper's, but for `covariance_loss`. `RECIPES` has the recipes that users choose from.
+    The defaults are the paper's, but for `covariance_loss`. `RECIPES` has the recipes that users choose from.
 
     Args:
         episodes: training steps.
@@ -26,7 +26,7 @@ class Recipe:
         noise_dimensions: the size of the noise that the generator of base rows takes.
         mixture_components: Gaussians that the noise comes from. With 0 it is standard Gaussian.
         learning_rate: Adam's, at the start.
-        halvings: the rate halves after each such share of the episodes.
+        halvings: training has this many equal stages, and the rate halves from each to the next.
         cycle_weight: of the cycle loss. With 0 there is no generator of base rows.
         covariance_weight: of the covariance loss.
         rank: the m of its Ky Fan m-norm.
@@ -60,10 +60,10 @@ class Recipe:
     shrinkage_correction: bool = False
 
 
-# A checkpoint of format 1 holds only a checksum of its recipe, so the recipes of its day must stay as they are.
+# A checkpoint of format 1 holds only a checksum of its recipe, so these two must never change.
 _VERSION_1_RECIPES = {
-    "paper": Recipe(),
-    "default": Recipe(
+    "paper": CPAANRecipe(),
+    "default": CPAANRecipe(
         episodes=1500,
         novel_classes=8,
         base_rows=32,
@@ -77,7 +77,7 @@ _VERSION_1_RECIPES = {
 _ADDED_SINCE_VERSION_1 = ("covariance_loss", "shrinkage_correction")
 
 RECIPES = {
-    "paper": Recipe(covariance_loss="per-pair"),
+    "paper": CPAANRecipe(covariance_loss="per-pair"),
     "default": _VERSION_1_RECIPES["default"],
 }
 

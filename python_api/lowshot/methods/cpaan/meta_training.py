@@ -36,7 +36,7 @@ def _current_tensor_name(name: str) -> str:
     return f"{OPTIMISER_PREFIX}{parameter}/{key}" if key in _ADAM_KEYS else WEIGHTS_PREFIX + name
 
 
-class Trainer:
+class CPAANTrainer:
     """Trains the generators and the discriminators together. On a GPU, a step replays as one CUDA graph.
 
     Args:
@@ -96,7 +96,7 @@ class Trainer:
                         f"CP-AAN training diverged by episode {self.episodes_done}; try method 'covariance-prior'"
                     )
                 if checkpoint:
-                    checkpoint.save({"episodes_done": self.episodes_done}, self._state())
+                    checkpoint.save({"episodes_done": self.episodes_done}, self._checkpoint_tensors())
 
     def resume(self, saved: SavedRun) -> None:
         """Takes up a `saved` run, before the first step."""
@@ -114,7 +114,7 @@ class Trainer:
         self.optimiser.step()
         return losses.terms
 
-    def _state(self) -> dict[str, Tensor]:
+    def _checkpoint_tensors(self) -> dict[str, Tensor]:
         # The space is saved because another machine may find its axes with other signs.
         space = self.sampler.space.state_dict(prefix=SPACE_PREFIX)
         return training_state(self.objective, self.optimiser) | space | {"history": self.history}

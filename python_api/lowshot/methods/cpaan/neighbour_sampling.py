@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowshot.data.classes import ClassRows
-from lowshot.methods.cpaan.hyperparameters import Recipe
+from lowshot.methods.cpaan.hyperparameters import CPAANRecipe
 from lowshot.methods.spaces import PlainSpace
 from lowshot_ext import prototype_logits
 
@@ -21,7 +21,7 @@ _NEIGHBOUR_LOG_ODDS = 2
 _ALMOST_ONE = 0.9999
 
 
-def neighbour_weights(novel: Tensor, base: Tensor, recipe: Recipe, excluded: Tensor | None = None) -> Tensor:
+def neighbour_weights(novel: Tensor, base: Tensor, recipe: CPAANRecipe, excluded: Tensor | None = None) -> Tensor:
     """How likely each base class is to be a novel class's source.
 
     Soft weights are the paper's similarity, equation 2, at a temperature that does not depend on the features' scale.
@@ -50,8 +50,8 @@ def neighbour_weights(novel: Tensor, base: Tensor, recipe: Recipe, excluded: Ten
     return chosen / chosen.sum(-1, keepdim=True)
 
 
-class Episode(NamedTuple):
-    """N meta-novel classes, each paired with J base classes."""
+class TranslationEpisode(NamedTuple):
+    """One training episode: N base classes that play novel ones, each paired with J others to translate rows from."""
 
     novel_prototypes: Tensor  # [N, 1, 1, D]
     novel_rows: Tensor  # [N, J, shots / J, D], shared out among the pairs
@@ -68,8 +68,9 @@ class Episode(NamedTuple):
 
 
 class EpisodeSampler:
-    """`draw` fills fixed buffers with random numbers, and `episode` is a function of those alone.
+    """Draws CP-AAN's training episodes from the base classes.
 
+    `draw` fills fixed buffers with random numbers, and `episode` is a function of those alone.
     So an episode has static shapes, never waits for the device, and depends only on its seed.
 
     Args:
@@ -79,7 +80,7 @@ class EpisodeSampler:
         device: where to keep the rows.
     """
 
-    def __init__(self, base: ClassRows, space: PlainSpace, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, base: ClassRows, space: PlainSpace, recipe: CPAANRecipe, device: torch.device) -> None:
         self.recipe = recipe
         self.space = space
         self.prototypes = space(base.means.to(device))
@@ -88,7 +89,7 @@ class EpisodeSampler:
         self.counts = base.counts.to(device)
         self.starts = base.starts.to(device)
 
-        # Most classes must stay meta-base, or the neighbours would not be near.
+        # Most classes must be left to play base ones, or the neighbours would not be near.
         self.novel_classes = max(1, min(recipe.novel_classes, len(base) // 3))
         self.novel_rows_per_pair = math.ceil(recipe.shots / recipe.neighbours)
         self.base_rows_per_pair = math.ceil(recipe.base_rows / recipe.neighbours)
@@ -116,14 +117,14 @@ class EpisodeSampler:
         self.uniform.uniform_(generator=self.generator)
         self.normal.normal_(generator=self.generator)
 
-    def episode(self) -> Episode:
+    def episode(self) -> TranslationEpisode:
         """Returns the episode last drawn."""
         novel_classes = self.uniform_for["novel classes"].topk(self.novel_classes).indices
-        novel_prototypes, novel_rows = self._meta_novel(novel_classes)
-        base_classes = self._sources(novel_classes, novel_prototypes)
+        novel_prototypes, novel_rows = self._draw_novel_shots(novel_classes)
+        base_classes = self._draw_base_classes(novel_classes, novel_prototypes)
         counts = self.counts[base_classes][..., None]
         ranks = (self.uniform_for["base rows"] * counts).long() % counts
-        return Episode(
+        return TranslationEpisode(
             novel_prototypes=novel_prototypes[:, None, None],
             novel_rows=novel_rows,
             base_classes=base_classes,
@@ -133,14 +134,14 @@ class EpisodeSampler:
             normal=self.normal,
         )
 
-    def _sources(self, novel_classes: Tensor, novel_prototypes: Tensor) -> Tensor:
-        """Base classes [N, J]. They are drawn by similarity, with replacement, so the losses need no weights."""
+    def _draw_base_classes(self, novel_classes: Tensor, novel_prototypes: Tensor) -> Tensor:
+        """The J sources [N, J] of each novel class. They are drawn by similarity, so the losses need no weights."""
         is_novel = torch.zeros_like(self.counts, dtype=torch.bool).scatter(0, novel_classes, True)
         weights = neighbour_weights(novel_prototypes, self.prototypes, self.recipe, is_novel)
         quantiles = self.uniform_for["base classes"] * _ALMOST_ONE
         return torch.searchsorted(weights.cumsum(-1), quantiles, right=True).clamp(max=len(self.counts) - 1)
 
-    def _meta_novel(self, classes: Tensor) -> tuple[Tensor, Tensor]:
+    def _draw_novel_shots(self, classes: Tensor) -> tuple[Tensor, Tensor]:
         """Each class's prototype from a few shots, and the rows that the discriminator takes as real."""
         recipe = self.recipe
         counts = self.counts[classes][:, None]

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from lowshot.methods.cpaan.class_covariances import ClassCovariances
 from lowshot.methods.cpaan.gan import Discriminator, Generator, MixtureNoise
-from lowshot.methods.cpaan.hyperparameters import Recipe
-from lowshot.methods.cpaan.neighbour_sampling import Episode
+from lowshot.methods.cpaan.hyperparameters import CPAANRecipe
+from lowshot.methods.cpaan.neighbour_sampling import TranslationEpisode
 from lowshot_ext import covariance_distance
 
 LOSS_NAMES = ("discriminator", "adversarial", "cycle", "covariance")
@@ -34,7 +34,7 @@ class Objective(nn.Module):
     """
 
     def __init__(
-        self, to_novel: Generator, dimensions: int, recipe: Recipe, covariances: ClassCovariances | None = None
+        self, to_novel: Generator, dimensions: int, recipe: CPAANRecipe, covariances: ClassCovariances | None = None
     ) -> None:
         super().__init__()
         self.recipe = recipe
@@ -47,12 +47,12 @@ class Objective(nn.Module):
         count = 2 if recipe.cycle_weight else 1
         self.discriminators = nn.ModuleList(Discriminator(dimensions, recipe) for _ in range(count))
 
-    def forward(self, episode: Episode) -> Losses:
+    def forward(self, episode: TranslationEpisode) -> Losses:
         """Computes both sides' losses on `episode` in one pass."""
         recipe = self.recipe
         fake_novel = self.to_novel(episode.base_rows, episode.base_prototypes, episode.novel_prototypes)
         zero = fake_novel.new_zeros(())
-        fake_base, cycle = self._cycle(episode, fake_novel) if recipe.cycle_weight else (None, zero)
+        fake_base, cycle = self._cycle_loss(episode, fake_novel) if recipe.cycle_weight else (None, zero)
         covariance = self.covariance_loss(episode, fake_novel) if recipe.covariance_weight else zero
 
         discriminator, adversarial = _adversarial_losses(
@@ -77,7 +77,7 @@ class Objective(nn.Module):
         terms = torch.stack([discriminator, adversarial, cycle, covariance]).detach()
         return Losses(discriminator, generator, terms)
 
-    def covariance_loss(self, episode: Episode, fake_novel: Tensor) -> Tensor:
+    def covariance_loss(self, episode: TranslationEpisode, fake_novel: Tensor) -> Tensor:
         """Equation 9, or its pooled form.
 
         Args:
@@ -92,7 +92,7 @@ class Objective(nn.Module):
             return covariance_distance(episode.centred_base_rows, generated, self.recipe.rank).mean()
         return self.covariances.distances(episode.base_classes, generated, self.recipe.rank).mean()
 
-    def _cycle(self, episode: Episode, fake_novel: Tensor) -> tuple[Tensor, Tensor]:
+    def _cycle_loss(self, episode: TranslationEpisode, fake_novel: Tensor) -> tuple[Tensor, Tensor]:
         """The novel rows translated into base classes, and the loss of equations 5 and 6."""
         novel = episode.novel_prototypes
         base = episode.base_prototypes
@@ -105,8 +105,8 @@ class Objective(nn.Module):
         return fake_base, loss
 
 
-def _squared_error(found: Tensor, wanted: Tensor) -> Tensor:
-    return (found - wanted).square().sum(-1).mean()
+def _squared_error(rows: Tensor, targets: Tensor) -> Tensor:
+    return (rows - targets).square().sum(-1).mean()
 
 
 def _adversarial_losses(
