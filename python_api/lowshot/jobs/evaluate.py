@@ -10,6 +10,7 @@ from lowshot.data.split import Split
 from lowshot.errors import MAX_SEED, InputError, about, check_integer
 from lowshot.evaluation.compare import compare
 from lowshot.evaluation.contenders import add_sampling_ablation, check_base_classes, choose_methods, fit_to_base
+from lowshot.evaluation.imagenet import BenchmarkFiles, find_benchmark_files
 from lowshot.evaluation.n_way import Episodes
 from lowshot.evaluation.results import Results
 from lowshot.images.backbone import Backbone
@@ -17,7 +18,6 @@ from lowshot.images.encoder import Encoder
 from lowshot.io.atomic import PathLike, check_writable
 from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.io.image_sets import ImageSet
-from lowshot.io.imagenet import BenchmarkFiles, find_benchmark_files
 from lowshot.io.sources import is_path
 from lowshot.jobs.evaluation_data import (
     Source,
@@ -183,10 +183,11 @@ def evaluate(
     source = Source(features, labels)
     test_source = None if test is None else Source.of_test(test)
     exports = export_paths(export)
-    outputs = [path for path in (json_file, report, *exports) if path]
+    endings = [(json_file, ".json"), (report, ".html"), *((path, path.suffix.lower()) for path in exports)]
+    outputs = [(path, ending) for path, ending in endings if path]
     check_outputs(outputs, _named_files(source, test_source, benchmark, base_classes, backbone, checkpoints))
     opened, opened_test = open_sources(source, test_source, table)
-    for output in outputs:
+    for output, _ in outputs:
         check_writable(output, opened, opened_test)
 
     def checked_split(data: Dataset, test_data: Dataset | None) -> Split:

@@ -34,15 +34,15 @@ def export_paths(export: PathLike | Sequence[PathLike] | None) -> list[Path]:
     return paths
 
 
-def check_outputs(outputs: Sequence[PathLike], inputs: Sequence[PathLike]) -> None:
+def check_outputs(outputs: Sequence[tuple[PathLike, str]], inputs: Sequence[PathLike]) -> None:
     """Refuse an output that cannot be written, or that would replace an input or another output.
 
     Args:
-        outputs: every file to be written.
+        outputs: every file to be written, with its format's usual ending.
         inputs: the files and folders that the user named.
     """
-    for number, output in enumerate(outputs):
-        check_writable(output, *inputs, *outputs[:number])
+    for number, (output, ending) in enumerate(outputs):
+        check_writable(output, *inputs, *(earlier for earlier, _ in outputs[:number]), ending=ending)
 
 
 def _write_text(path: PathLike, text: str) -> None:

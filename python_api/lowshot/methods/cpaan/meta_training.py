@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from lowshot.errors import InputError
-from lowshot.io.checkpoint import Checkpoint, SavedRun, load_training_state, training_state
+from lowshot.io.checkpoint import (
+    OPTIMISER_PREFIX,
+    WEIGHTS_PREFIX,
+    Checkpoint,
+    SavedRun,
+    load_training_state,
+    training_state,
+)
 from lowshot.methods.cpaan.neighbour_sampling import EpisodeSampler
 from lowshot.methods.cpaan.objective import LOSS_NAMES, Objective
 from lowshot.runtime.devices import GraphedStep
@@ -16,11 +23,20 @@ from lowshot_ext import default_backend
 
 SPACE_PREFIX = "space/"
 _ADAM_BETAS = (0.5, 0.999)
+_ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
 # Steps before a capture, so that libraries have loaded and made their workspaces.
 _EAGER_STEPS = 3
 
 
-class Trainer:
+def _current_tensor_name(name: str) -> str:
+    """A saved tensor's name in today's format. Format 1 had `<parameter>` and `<parameter>.<key>`, with no prefix."""
+    if "/" in name or name == "history":
+        return name
+    parameter, _, key = name.rpartition(".")
+    return f"{OPTIMISER_PREFIX}{parameter}/{key}" if key in _ADAM_KEYS else WEIGHTS_PREFIX + name
+
+
+class CPAANTrainer:
     """Trains the generators and the discriminators together. On a GPU, a step replays as one CUDA graph.
 
     Args:
@@ -80,11 +96,12 @@ class Trainer:
                         f"CP-AAN training diverged by episode {self.episodes_done}; try method 'covariance-prior'"
                     )
                 if checkpoint:
-                    checkpoint.save({"episodes_done": self.episodes_done}, self._state())
+                    checkpoint.save({"episodes_done": self.episodes_done}, self._checkpoint_tensors())
 
     def resume(self, saved: SavedRun) -> None:
         """Takes up a `saved` run, before the first step."""
-        load_training_state(self.objective, self.optimiser, saved.tensors)
+        tensors = {_current_tensor_name(name): tensor for name, tensor in saved.tensors.items()}
+        load_training_state(self.objective, self.optimiser, tensors)
         self.history.copy_(saved.tensors["history"])
         self.episodes_done = saved.progress["episodes_done"]
 
@@ -97,7 +114,7 @@ class Trainer:
         self.optimiser.step()
         return losses.terms
 
-    def _state(self) -> dict[str, Tensor]:
+    def _checkpoint_tensors(self) -> dict[str, Tensor]:
         # The space is saved because another machine may find its axes with other signs.
         space = self.sampler.space.state_dict(prefix=SPACE_PREFIX)
         return training_state(self.objective, self.optimiser) | space | {"history": self.history}
