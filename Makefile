@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# CUDA is slow to compile, so .venv gets kernels only for this machine's GPUs, and none if it has no GPU.
+LOWSHOT_CUDA_ARCHITECTURES ?= native
 CPP_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 # Tests run side by side, so each takes one thread unless it asks for more, and idle threads must not spin.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest
@@ -14,7 +16,7 @@ demo: setup
 test: setup
 	$(PYTEST) -m 'not slow and not sanitizers' --numprocesses 2 --dist worksteal
 
-# An install, compilations for other cards, the thread simulator, Inductor, and a rehearsal of gpu-check.
+# An install, compilations for other GPUs, the thread simulator, Inductor, and a rehearsal of gpu-check.
 test-slow: setup
 	$(PYTEST) -m slow
 
@@ -41,5 +43,5 @@ gpu-check:
 
 .venv/installed: pyproject.toml setup.py $(shell find csrc -type f)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install $(PIP_FLAGS) --editable '.[dev]'
+	LOWSHOT_CUDA_ARCHITECTURES=$(LOWSHOT_CUDA_ARCHITECTURES) $(BIN)/pip install $(PIP_FLAGS) --editable '.[dev]'
 	touch $@

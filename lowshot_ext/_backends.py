@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lowshot_ext import ops
-from lowshot_ext._native import LOAD_PROBLEM, C
+from lowshot_ext._native import CUDA_PROBLEM, LOAD_PROBLEM, C
 from lowshot_ext._self_check import find_fault
 from lowshot_ext._torch_compat import constant_when_compiling, is_recording_torch_ops
 from lowshot_ext.ops import OPS
@@ -42,8 +42,8 @@ def _gpu_obstacle(backend: str, index: int) -> str | None:
         return f"its kernels need an NVIDIA GPU of compute capability {major}.{minor} or more"
     if backend == "triton":
         return None if _has_triton() else _NO_TRITON
-    if LOAD_PROBLEM or not C.cuda:
-        return LOAD_PROBLEM or "lowshot was built without CUDA; reinstall it with LOWSHOT_CUDA=1 to see why"
+    if CUDA_PROBLEM:
+        return CUDA_PROBLEM
     with torch.cuda.device(index):
         return C.cuda_obstacle(index) or None
 
@@ -71,7 +71,7 @@ def _settle(op: str, index: int) -> str:
     if not _is_supported(backend, index):
         return _settled.setdefault((op, index), "torch")
     obstacle = _gpu_obstacle(backend, index)
-    # The check waits for the card, which would break a capture. It runs at the next call outside one.
+    # The check waits for the GPU, which would break a capture. It runs at the next call outside one.
     if not obstacle and torch.cuda.is_current_stream_capturing():
         return backend
     fault = obstacle or find_fault(op, backend, f"cuda:{index}")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lowshot_ext._backends import default_backend
-from lowshot_ext._native import LOAD_PROBLEM, C
+from lowshot_ext._native import CUDA_PROBLEM, LOAD_PROBLEM, C
 from lowshot_ext.ops import OPS
 
 
@@ -23,9 +23,10 @@ def build_info() -> dict[str, Any]:
 
         - "python", "torch", "triton": versions. Triton's is None if it is not installed.
         - "threads": how many the CPU kernels use.
-        - "extension": how the C++ was built, or why it did not load.
+        - "extension": how the C++ was built, or why it is missing.
         - "instruction_set": "avx512", "avx2" or "portable"; None without the extension.
-        - "cuda_kernels": the cards that they were built for, or None.
+        - "cuda_kernels": the GPUs that they were built for, or None.
+        - "cuda_problem": why there are no CUDA kernels, such as the compiler's first error, or None.
         - "gpu": the current GPU's name, or None.
         - "backends": what `backend="auto"` picks, by op and then by "cpu" or "cuda".
 
@@ -40,7 +41,8 @@ def build_info() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "extension": LOAD_PROBLEM or f"built by compiler {C.compiler}, {'with' if C.openmp else 'without'} OpenMP",
         "instruction_set": None if LOAD_PROBLEM else C.active_isa(),
-        "cuda_kernels": f"built for {C.cuda} and newer" if not LOAD_PROBLEM and C.cuda else None,
+        "cuda_kernels": None if CUDA_PROBLEM else f"built for {C.cuda} and newer",
+        "cuda_problem": CUDA_PROBLEM,
         "triton": _triton_version(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "backends": {op: {device: default_backend(op, device) for device in ("cpu", "cuda")} for op in OPS},

@@ -3,33 +3,57 @@
 import importlib
 import os
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch  # before the extension, so that both use one OpenMP runtime
 from torch import Tensor
 
+import lowshot_ext
 from lowshot_ext._digest import source_digest
 from lowshot_ext._torch_compat import stream_of
 
 _MIN_BYTES_FOR_HUGE_PAGES = 4 << 20
+_REINSTALL = "run `pip install .` in the lowshot checkout"
+
+
+def _build_problem(folders: Iterable[str | Path]) -> str | None:
+    """Why the build left kernels out, as setup.py wrote it in the first of these folders that it built for."""
+    for folder in folders:
+        file = Path(folder) / "_build_problem.txt"
+        if file.exists():
+            return file.read_text(encoding="utf-8") or None
+    return None
 
 
 def _load() -> tuple[Any, str | None]:
-    """Return the extension, or None and the reason."""
+    """Returns the extension, or None and the reason."""
     try:
         module = importlib.import_module("lowshot_ext._C")
     except ImportError as error:
-        return None, f"the compiled extension did not load ({error}); run `pip install .` in the lowshot checkout"
+        problem = _build_problem(lowshot_ext.__path__) if isinstance(error, ModuleNotFoundError) else None
+        if problem:
+            return None, f"lowshot was installed without its kernels, because {problem}, and then {_REINSTALL}"
+        return None, f"the compiled extension did not load ({error}); {_REINSTALL}"
     sources = Path(__file__).parents[1] / "csrc"
     if (sources / "covariance" / "problem.h").exists() and module.source_digest != source_digest(sources):
-        return None, "the compiled extension was built from other sources; run `pip install .` in the lowshot checkout"
+        return None, f"the compiled extension was built from other sources; {_REINSTALL}"
     if "LOWSHOT_ISA" in os.environ:
         module.select_isa(os.environ["LOWSHOT_ISA"])
     return module, None
 
 
+def _cuda_problem(extension: Any) -> str | None:
+    """Why an extension that has loaded has no CUDA kernels, or None if it has them."""
+    if extension.cuda:
+        return None
+    problem = _build_problem([Path(extension.__file__).parent]) or "reinstall it with LOWSHOT_CUDA=1 to see why"
+    return f"lowshot was built without its CUDA kernels: {problem}"
+
+
 _extension, LOAD_PROBLEM = _load()
+CUDA_PROBLEM = LOAD_PROBLEM or _cuda_problem(_extension)
 if TYPE_CHECKING:
     from lowshot_ext import _C
 

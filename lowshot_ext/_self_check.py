@@ -82,6 +82,6 @@ def find_fault(op: str, backend: str, device: str) -> str | None:
     try:
         return in_clean_thread(lambda: _compare(op, backend, device))
     except torch.OutOfMemoryError:
-        raise  # A full card says nothing about the kernel.
+        raise  # A full GPU says nothing about the kernel.
     except Exception as error:  # Compilers and drivers raise errors of many types.
         return f"its kernel could not be built or run ({type(error).__name__}: {error})"

@@ -1,26 +1,18 @@
-"""Every GPU kernel compiles for the cards that we support, on a machine that needs none of them."""
+"""Every GPU kernel compiles for the GPUs that we support, on a machine that needs none of them."""
 
 import ast
 import json
 import os
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
-# The most shared memory that each compute capability allows a block. CUDA kernels ask the card, or use under 48 KB.
+# The most shared memory that each compute capability allows a block. CUDA kernels ask the GPU, or use under 48 KB.
 SHARED_LIMITS = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
-
-
-@pytest.fixture
-def setup_script():
-    with mock.patch("setuptools.setup"):
-        return runpy.run_path(ROOT / "setup.py")
 
 
 @pytest.mark.slow
@@ -30,32 +22,22 @@ def test_cuda_compiles_without_warnings_or_spills(setup_script, source, tmp_path
         pytest.skip("needs nvcc")
     numbers = [75, *SHARED_LIMITS]
     flags = [*setup_script["NVCC_FLAGS"], *setup_script["architecture_flags"](numbers), "--Werror=all-warnings"]
-    command = [nvcc, *flags, "-Xptxas=-v", "-c", source, "-o", tmp_path / "cuda.o"]
+    command = [
+        nvcc,
+        *setup_script["host_compiler_flags"](),
+        *flags,
+        "-Xptxas=-v",
+        "-c",
+        source,
+        "-o",
+        tmp_path / "cuda.o",
+    ]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     log = done.stderr
     assert done.returncode == 0, [line for line in log.splitlines() if "error" in line]
     assert "warning" not in log
     assert set(re.findall(r"entry function .* for 'sm_(\d+)'", log)) == set(map(str, numbers))
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
-
-
-def test_a_machine_without_nvcc_asks_for_nvidias_from_pypi(setup_script, monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CUDA_HOME", raising=False)
-    monkeypatch.delenv("LOWSHOT_CUDA", raising=False)
-    assert setup_script["build_requirements"]() == [setup_script["COMPILER_FROM_PYPI"]]
-
-    nvcc = tmp_path / "site" / "nvidia" / "cu13" / "bin" / "nvcc"
-    nvcc.parent.mkdir(parents=True)
-    nvcc.touch(0o755)
-    monkeypatch.syspath_prepend(tmp_path / "site")
-    assert setup_script["find_nvcc"]() == str(nvcc)
-
-    monkeypatch.setenv("PATH", str(nvcc.parent))
-    assert setup_script["build_requirements"]() == []
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("LOWSHOT_CUDA", "0")
-    assert (setup_script["build_requirements"](), setup_script["find_nvcc"]()) == ([], None)
 
 
 def triton_kernel_names():

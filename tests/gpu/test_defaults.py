@@ -1,4 +1,4 @@
-"""`auto` uses a GPU kernel once it has passed a check, and the script that checks a card still runs."""
+"""`auto` uses a GPU kernel once it has passed a check, and the script that checks a GPU still runs."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from lowshot_ext.ops.prototypes.native_backend import cuda
 from tests.gpu.emulation import simulate_cuda
 
 ROOT = Path(__file__).parents[2]
-without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the CPU stands in for the card")
+without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the CPU stands in for the GPU")
 
 
 @pytest.fixture
@@ -80,6 +80,16 @@ def test_kernels_that_do_not_load_warn_once_for_all_their_ops(checks, monkeypatc
     with pytest.warns(RuntimeWarning, match="the driver is too old") as caught:
         assert {picked(op) for op in OPS} == {"torch"}
     assert (len(caught), checks) == (1, [])
+
+
+@without_a_gpu
+def test_the_first_warning_says_why_the_cuda_build_failed(monkeypatch):
+    for name, value in {"_settled": {}, "_reported": set(), "CUDA_PROBLEM": "nvcc: unsupported GNU version"}.items():
+        monkeypatch.setattr(_backends, name, value)
+    monkeypatch.setattr(_backends, "_gpu_obstacle", _backends._gpu_obstacle.__wrapped__)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8, 9))
+    with pytest.warns(RuntimeWarning, match="slower torch backend on cuda:0: nvcc: unsupported GNU version"):
+        assert picked("prototype_logits") == "torch"
 
 
 @without_a_gpu
