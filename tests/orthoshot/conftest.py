@@ -15,6 +15,7 @@ from lowshot.orthoshot.recipe import RECIPES, checked_changes, with_changes
 from lowshot.orthoshot.step import TrainingStep
 from lowshot.orthoshot.trainer import Trainer
 from lowshot.runtime.torch_state import seeded
+from tests.pretend_gpus import deterministic, gpu  # noqa: F401
 
 SMALL_EPISODES = {"ways": 3, "shots": 2, "queries": 2}
 STEP_SETTINGS = {

@@ -32,7 +32,7 @@ def test_a_replay_reads_the_rate(make_step):
     assert not torch.equal(weight, before)
 
 
-def test_no_step_waits_for_the_card(make_step, settings):
+def test_no_step_waits_for_the_gpu(make_step, settings):
     step = make_step(settings, "cuda:0")
     for seed in range(5):
         step(step.inputs.draw(seed), seed, 0.01)

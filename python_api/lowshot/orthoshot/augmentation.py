@@ -105,8 +105,8 @@ def cutmix(batch: Labelled) -> Labelled:
     """Pastes in a square of another image, and mixes the targets by the area that is left after clipping."""
     images = batch.images
     count, _, size, _ = images.shape
-    # The median of three uniform numbers follows Beta(2, 2).
-    areas = torch.rand(count, 3, device=images.device).median(1, keepdim=True).values
+    # The median of three uniform numbers follows Beta(2, 2). CUDA has no deterministic `median`, so they are sorted.
+    areas = torch.rand(count, 3, device=images.device).sort(1).values[:, 1:2]
     centres = size * torch.rand(2, count, 1, device=images.device)
     pixel_centres = torch.arange(size, device=images.device) + 0.5
     inside = _boxes(images, (pixel_centres - centres).abs() < size * areas.sqrt() / 2)

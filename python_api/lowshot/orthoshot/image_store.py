@@ -15,7 +15,7 @@ from lowshot.images.preprocessing import Preprocessing
 from lowshot.images.workers import attempt_each
 from lowshot.io.image_sets import ImageSet
 
-# The share of a machine's memory, or of a card's, that decoded images may take.
+# The share of a machine's memory, or of a GPU's, that decoded images may take.
 MEMORY_SHARE = 0.25
 _IMAGES_DECODED_TOGETHER = 2048
 

@@ -1,7 +1,7 @@
 """Fills in what the user left open, to suit the images and the device, or as a resumed run had it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,16 @@ from lowshot.images.decoding import content, open_image
 from lowshot.images.preprocessing import MIN_SIZE
 from lowshot.images.workers import attempt_each
 from lowshot.io.image_sets import ImageSet
+from lowshot.orthoshot.gpu_trial import GpuTrial
 from lowshot.orthoshot.recipe import RECIPES, Recipe, checked_changes, fine_tuning, with_changes
 
 _DEFAULT_MINUTES = {"cpu": 10.0, "cuda": 5.0}
 _MAX_PHOTO_SIZES = {"cpu": 48, "cuda": 84}
 _MAX_CHARACTER_SIZE = 28
+_MIN_BATCH = 8
+# With fewer passes over the images, a small network is expected to learn more, and CutMix to slow learning down.
+_MIN_PASSES_FOR_RESNET = 10
+_MIN_PASSES_FOR_LONG_RECIPE = 30
 
 _IMAGES_SURVEYED = 32
 _THUMBNAIL_SIZE = (64, 64)
@@ -26,7 +31,7 @@ _MIN_GROUND_SHARE = 0.7
 
 
 class Survey(NamedTuple):
-    """What the training images are like."""
+    """The size and kind of the training images, from which the defaults are chosen."""
 
     side: int  # the median of their shorter sides
     are_characters: bool  # grey strokes on a plain ground
@@ -38,7 +43,7 @@ class Survey(NamedTuple):
 
 
 def survey_images(images: ImageSet) -> Survey:
-    """Returns what a few of `images`, evenly spaced, are like."""
+    """Returns the size and kind of `images`, measured on a few that are evenly spaced."""
 
     def measure(number: int) -> tuple[int, bool]:
         image = open_image(content(images.sources[number]))
@@ -116,3 +121,47 @@ def make_plan(request: Request, survey: Survey, device_type: str) -> Plan:
     recipe = fine_tuning(RECIPES[name]) if request.is_fine_tuning else RECIPES[name]
     minutes = request.minutes or (None if request.steps else _DEFAULT_MINUTES[device_type])
     return Plan(with_changes(recipe, request.changes), backbone, minutes)
+
+
+def _plan_within_memory(request: Request, survey: Survey, trial: GpuTrial) -> Plan:
+    """The plan for a GPU, with its batch halved until it fits, unless the user chose the batch."""
+    plan = make_plan(request, survey, "cuda")
+    recipe = plan.recipe
+    if not recipe.batch or "batch" in request.changes:
+        return plan
+    batch = recipe.batch
+    max_batch = max(_MIN_BATCH, trial.max_batch(plan.backbone))
+    while batch > max_batch:
+        batch //= 2
+    rate = recipe.learning_rate
+    if recipe.optimiser == "sgd" and "learning_rate" not in request.changes:
+        rate *= batch / recipe.batch  # Each image then moves the weights as far as before.
+    return replace(plan, recipe=replace(recipe, batch=batch, learning_rate=rate))
+
+
+def plan_for_gpu(request: Request, survey: Survey, trial: GpuTrial, images_per_process: float) -> Plan:
+    """Makes the choices for a new run, to suit one GPU's memory and speed. What the user chose is kept.
+
+    Args:
+        request: the user's part.
+        survey: the training images.
+        trial: measures the GPU.
+        images_per_process: how many images this GPU takes in one pass over the training images.
+
+    Returns:
+        The plan.
+    """
+    plan = _plan_within_memory(request, survey, trial)
+    if plan.minutes is None or not plan.recipe.batch or request.is_fine_tuning or survey.are_characters:
+        return plan
+    seconds = 60 * plan.minutes
+
+    def passes(plan: Plan) -> float:
+        return seconds * trial.images_per_second(plan.backbone, plan.recipe.batch) / images_per_process
+
+    if request.backbone is None and passes(plan) < _MIN_PASSES_FOR_RESNET:
+        request = replace(request, backbone="conv4-tapered")
+        plan = _plan_within_memory(request, survey, trial)
+    if request.recipe == "auto" and passes(plan) < _MIN_PASSES_FOR_LONG_RECIPE:
+        plan = _plan_within_memory(replace(request, recipe="photos"), survey, trial)
+    return plan

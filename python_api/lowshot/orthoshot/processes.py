@@ -48,18 +48,15 @@ class Process:
 
 
 def _own_device(name: str) -> torch.device:
-    """Under torchrun, each process of a machine takes the card of its own number."""
+    """Under torchrun, each process of a machine takes the GPU of its own number."""
     if name in ("auto", "cuda") and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
         return choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
-    device = choose_device(name)
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return device
+    return choose_device(name)
 
 
 @contextmanager
 def join_processes(device_name: str) -> Iterator[Process]:
-    """Joins the other processes, if there are any, and makes this one's card the current one.
+    """Joins the other processes, if there are any, and makes this one's GPU the current one.
 
     Args:
         device_name: auto, cpu, cuda or cuda:N.

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
@@ -22,6 +23,8 @@ _VALIDATIONS = 10
 _WARM_UP_SHARE = 0.03
 _WARM_UP_START = 0.1
 _STEPS_IN_REPORTED_LOSS = 50
+# Enough to keep a GPU busy while the host prepares the next step.
+_MAX_QUEUED_STEPS = 2
 _BEST = "best/"
 
 
@@ -85,6 +88,7 @@ class Trainer:
         self.best_weights: dict[str, Tensor] = {}
         # Losses stay on the device until a report, because reading one would wait for its step.
         self._unread_losses: list[Tensor] = []
+        self._queued_steps: deque[torch.cuda.Event] = deque()
         self._validation_seconds = 0.0
 
     @property
@@ -109,6 +113,7 @@ class Trainer:
                 upcoming = loader.submit(self.step.inputs.draw, self._step_seed(self.steps_done + 1))
                 rate = learning_rate(self.step.learner.recipe.learning_rate, done)
                 self._unread_losses.append(self.step(drawn, self._step_seed(self.steps_done), rate))
+                self._wait_for_older_steps()
 
                 self.history.seconds = time.monotonic() - started
                 done_before = done
@@ -117,11 +122,21 @@ class Trainer:
                 if is_validation_due or self.checkpoint.is_due():
                     self._report(done, is_validation_due, verbose)
 
+    def _wait_for_older_steps(self) -> None:
+        """Keeps the host near the GPU, so that the schedule's clock follows the steps that have run."""
+        if self.process.device.type != "cuda":
+            return
+        end_of_step = torch.cuda.Event()
+        end_of_step.record()
+        self._queued_steps.append(end_of_step)
+        if len(self._queued_steps) > _MAX_QUEUED_STEPS:
+            self._queued_steps.popleft().synchronize()
+
     def _step_seed(self, number: int) -> int:
         return int(np.random.SeedSequence([self.seed, self.process.rank, number]).generate_state(1)[0])
 
     def _share_done(self, budget: Budget) -> float:
-        """From 0 to 1, and the same in every process."""
+        """The share of `budget` that is spent, from 0 to 1. It is the same in every process."""
         if self.steps_done == 0:
             return 0.0
         share_of_steps = self.steps_done / budget.steps
@@ -132,7 +147,7 @@ class Trainer:
         return self.process.agreed(min(1.0, max(share_of_steps, share_of_time)))
 
     def _report(self, done: float, with_validation: bool, verbose: bool) -> None:
-        """Reads the losses, and validates and saves as due. Nothing else in the loop waits for the device."""
+        """Reads the losses, and validates and saves as due. Nothing else in the loop leaves the device idle."""
         history = self.history
         history.losses += torch.stack(self._unread_losses).tolist()
         self._unread_losses.clear()

@@ -2,7 +2,8 @@
 
 import math
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,10 +23,11 @@ from lowshot.io.image_sets import ImageSet, listing
 from lowshot.io.sources import is_path, open_images
 from lowshot.io.tensor_file import assembling
 from lowshot.io.text_files import read_class_list
+from lowshot.orthoshot.gpu_trial import GpuTrial
 from lowshot.orthoshot.image_sampling import Sampler
 from lowshot.orthoshot.image_store import ImageStore
 from lowshot.orthoshot.learner import Learner, raw_features
-from lowshot.orthoshot.plan import Plan, Request, Survey, make_plan, survey_images
+from lowshot.orthoshot.plan import Plan, Request, Survey, make_plan, plan_for_gpu, survey_images
 from lowshot.orthoshot.processes import Process, join_processes
 from lowshot.orthoshot.recipe import RECIPES, Recipe, checked_changes
 from lowshot.orthoshot.step import TrainingStep
@@ -125,6 +127,16 @@ def _keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
     return torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")
 
 
+@contextmanager
+def _explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            "the GPU ran out of memory; lower --batch (for episodes, --ways, --shots or --queries) or --size"
+        ) from error
+
+
 def _seconds_for_training(minutes: float | None, seconds_spent: float) -> float:
     if minutes is None:
         return math.inf
@@ -159,8 +171,8 @@ def train_backbone(
         val_classes: the same for the validation classes. They must be others, with at least 6 images each.
         labels: one for each image, or a file of them, if `images` has none of its own.
         backbone: conv4, conv4-tapered, conv4-wide, resnet10 or resnet12 to start afresh, or a timm name or a backbone
-            file to fine-tune. The default is resnet12 for photos on a GPU. Elsewhere it is conv4-tapered with the
-            two photo recipes, and conv4 with the others.
+            file to fine-tune. The default is resnet12 for photos on a GPU that is quick enough. Elsewhere it is
+            conv4-tapered with the two photo recipes, and conv4 with the others.
         recipe: photos, photos-long, characters, paper or plain. "auto" chooses to suit the images and the device.
         max_minutes: the time for everything, to which the schedule is fitted. Without it or `steps`, the time is
             10 minutes, or 5 on a GPU.
@@ -180,7 +192,8 @@ def train_backbone(
         The `best` backbone and the `last`, with the `history` and the `recipe`.
 
     Raises:
-        InputError: for a wrong argument, too few images or classes, another run's checkpoint, or a loss that diverges.
+        InputError: for a wrong argument, too few images or classes, another run's checkpoint, a loss that diverges,
+            or a step that does not fit in the GPU's memory.
 
     Example:
         >>> import numpy as np
@@ -214,11 +227,15 @@ def train_backbone(
         seed=seed,
     )
 
-    with join_processes(device) as process, _keeping_random_state(process.device):
+    with join_processes(device) as process, _keeping_random_state(process.device), _explaining_out_of_memory():
         verbose = verbose and process.is_first
-        plan = make_plan(request, survey, process.device.type)
         default_preprocessing = Preprocessing(size or survey.default_size(process.device.type))
         preprocessing = pretrained.preprocessing if pretrained else default_preprocessing
+        if process.device.type == "cuda":
+            trial = GpuTrial(process.device, preprocessing.size, pretrained.network if pretrained else None)
+            plan = process.agreed(plan_for_gpu(request, survey, trial, len(training_images) / process.count))
+        else:
+            plan = make_plan(request, survey, "cpu")
         note(f"Decoding {len(training_images):,} training images at {preprocessing.size} pixels", verbose)
         training = ImageStore(training_images, preprocessing, seed)
         validation = validation_store(validation_images, preprocessing)
@@ -237,6 +254,7 @@ def train_backbone(
         learner = _make_learner(plan, pretrained, training, seed)
         trainer = Trainer(TrainingStep(learner, sampler, process), validator, file, seed)
         note(f"Training {plan.backbone} on {process.device}, with head {plan.recipe.head!r}", verbose)
+        note(f"A step takes {math.prod(sampler.shape)} images", verbose)
         if saved:
             with assembling(str(checkpoint)):
                 trainer.restore(saved)

@@ -27,7 +27,8 @@ _EPISODES = 2000
 # Validation takes about so many images, or a whole episode's worth of each class if that is more.
 _IMAGES = 2400
 _IMAGES_FOR_CENTRE = 2048
-_IMAGES_TAKEN_TOGETHER = 256
+# Few enough for a small GPU, where a training step's graph keeps its own memory meanwhile.
+_IMAGES_TAKEN_TOGETHER = 64
 
 
 def validation_store(images: ImageSet, preprocessing: Preprocessing) -> ImageStore:
