@@ -1,5 +1,7 @@
 """How many launches forward and backward take: by the profiler on a GPU, and otherwise by counting the calls."""
 
+import sys
+
 import pytest
 import torch
 import torchvision
@@ -7,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowshot_ext as ext
-from lowshot_ext import _kernel, _triton
+from lowshot_ext import _triton
 from tests.gpu.emulation import simulate_cuda, simulated_cuda
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -45,8 +47,11 @@ def launches(monkeypatch):
     triton_launches = []
     if DEVICE == "cpu":
         simulate_cuda(monkeypatch)
-        # The kernels must take their eager path although a mode is watching. Triton's need not really run.
-        monkeypatch.setattr(_kernel, "dispatch_mode_count", lambda: 0)
+        # The ops leave their usual path when a mode is watching, so the counter is hidden from every part of them.
+        for name, module in list(sys.modules.items()):
+            if name.startswith("lowshot_ext.") and hasattr(module, "dispatch_mode_count"):
+                monkeypatch.setattr(module, "dispatch_mode_count", lambda: 0)
+        # Triton's kernels need not really run.
         monkeypatch.setattr(_triton.RepeatedLaunch, "__call__", lambda launch, *_: triton_launches.append(launch))
     return count
 
@@ -61,6 +66,21 @@ def test_an_episodes_loss_takes_three(launches, batch, rows, classes, soft):
     leaves = [leaf(*batch, rows, 64), leaf(*batch, classes, 64), leaf()]
     target = leaf(*batch, rows, classes).detach() if soft else torch.randint(classes, (*batch, rows), device=DEVICE)
     assert launches(lambda: ext.prototype_cross_entropy(leaves[0], leaves[1], target, leaves[2]), leaves) == 3
+
+
+def test_the_counted_call_takes_the_path_of_an_ordinary_one(launches):
+    leaves = [leaf(75, 64), leaf(5, 64)]
+    target = torch.randint(5, (75,), device=DEVICE)
+    functions = set()
+
+    def loss():
+        result = ext.prototype_cross_entropy(*leaves, target)
+        functions.add(result.grad_fn.name())
+        return result
+
+    loss()
+    launches(loss, leaves)
+    assert len(functions) == 1
 
 
 @pytest.mark.parametrize(("rows", "expected"), [(25, 2), (3000, 4)])

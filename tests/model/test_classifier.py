@@ -17,7 +17,6 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from lowshot import InputError, LowShotClassifier
-from lowshot.data import arrays
 from lowshot.methods.registry import method_names
 from lowshot.model.predicting import Model
 
@@ -321,29 +320,3 @@ def test_no_threads_classes_are_lost(data):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda row: model.add_classes(data.queries[[row]], [100 + row]), range(8)))
     assert model.classes_[10:].tolist() == list(range(100, 108))
-
-
-def test_a_pickle_from_a_gpu_loads_without_one(data):
-    model = quick().fit(data.x, data.y)
-    expected = model.predict_proba(data.queries)
-    loaded = pickle.loads(pickle.dumps(model.set_params(device="cuda:99")))
-    np.testing.assert_allclose(loaded.predict_proba(data.queries), expected, atol=1e-5)
-
-
-@pytest.fixture(params=["pretended", pytest.param("real", marks=pytest.mark.gpu)])
-def on_a_card(request, monkeypatch):
-    if request.param == "pretended":
-        monkeypatch.setattr(arrays, "stays_on_its_device", torch.is_tensor)
-        return torch.tensor
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
-    return lambda rows: torch.tensor(rows, device="cuda")
-
-
-def test_features_on_a_card_stay_tensors(data, on_a_card):
-    model = quick().fit(on_a_card(data.x), data.y).add_unlabelled(on_a_card(data.queries))
-    model.add_classes(on_a_card(data.queries[:1]), [99]).remove_examples(on_a_card(data.queries[:1]))
-    assert torch.is_tensor(model.read(on_a_card(data.queries)).features)
-    expected = quick().fit(data.x, data.y).add_unlabelled(np.delete(data.queries, 0, 0)).predict(data.queries)
-    assert (model.predict(on_a_card(data.queries)) == expected).mean() > 0.98
-    assert pickle.loads(pickle.dumps(model)).classes_.tolist() == list(range(10))

@@ -9,8 +9,8 @@ NO_CODE = "CUDA error: no kernel image is available for execution on the device"
 
 
 @pytest.fixture
-def cards(monkeypatch):
-    """Stands in for CUDA. Each card is None if it works, or else the error that a launch on it gives."""
+def gpus(monkeypatch):
+    """Stands in for CUDA. Each GPU is None if it works, or else the error that a launch on it gives."""
 
     def install(*errors):
         def launch(size, device):
@@ -31,15 +31,22 @@ def cards(monkeypatch):
 
 @pytest.mark.parametrize(
     ("errors", "expected"),
-    [((), "cpu"), ((None,), "cuda"), ((NO_CODE,), "cpu"), ((NO_CODE, NO_CODE, None), "cuda:2")],
+    [((), "cpu"), ((None,), "cuda:0"), ((NO_CODE,), "cpu"), ((NO_CODE, NO_CODE, None), "cuda:2")],
 )
-def test_auto_passes_over_a_card_that_torch_has_no_code_for(cards, errors, expected):
-    cards(*errors)
+def test_auto_passes_over_a_gpu_that_torch_has_no_code_for(gpus, errors, expected):
+    gpus(*errors)
     assert choose_device("auto") == torch.device(expected)
 
 
-def test_another_fault_of_a_card_is_not_hidden(cards):
-    cards("CUDA error: out of memory")
+@pytest.mark.parametrize("name", ["auto", "cuda", torch.device("cuda")])
+def test_a_chosen_gpu_has_the_index_of_the_current_one(gpus, monkeypatch, name):
+    gpus(None, None)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    assert choose_device(name) == torch.device("cuda:1")
+
+
+def test_another_fault_of_a_gpu_is_not_hidden(gpus):
+    gpus("CUDA error: out of memory")
     with pytest.raises(RuntimeError, match="out of memory"):
         choose_device("auto")
 
@@ -48,8 +55,8 @@ def test_another_fault_of_a_card_is_not_hidden(cards):
     ("name", "message"),
     [("cuda", "no code for device 'cuda', the GTX 1080"), ("cuda:2", "finds 2 CUDA GPUs"), ("gpu", "must be auto")],
 )
-def test_a_named_device_that_cannot_be_used_is_refused(cards, name, message):
-    cards(NO_CODE, None)
+def test_a_named_device_that_cannot_be_used_is_refused(gpus, name, message):
+    gpus(NO_CODE, None)
     with pytest.raises(InputError, match=message):
         choose_device(name)
 

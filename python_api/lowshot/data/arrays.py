@@ -34,6 +34,13 @@ def tensor_of(array: Features) -> Tensor:
     return torch.from_numpy(np.require(array, requirements=["C", "W", "A"]))
 
 
+def join_features(first: Features, second: Features) -> Features:
+    """The rows of `first` and then those of `second`, on the device of `first`."""
+    if isinstance(first, Tensor):
+        return torch.cat([first, tensor_of(second).to(first.device)])
+    return np.concatenate([first, to_numpy(second)])
+
+
 def ceil_div(value: Any, divisor: Any) -> Any:
     """Division of whole numbers, or of arrays of them, that rounds up."""
     return (value + divisor - 1) // divisor

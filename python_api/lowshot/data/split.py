@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lowshot.data.arrays import Features, join_features
 from lowshot.data.classes import ClassRows, find_base_classes
 from lowshot.data.labels import encode_labels
 from lowshot.errors import InputError
 
-LabelledRows = tuple[np.ndarray, np.ndarray]  # Features [rows, D], and canonical labels [rows].
+LabelledRows = tuple[Features, np.ndarray]  # Features [rows, D], and canonical labels [rows].
 
 _MIN_NOVEL_CLASSES = 2
 
@@ -269,7 +270,7 @@ def make_split(
         check_same_width(data, test)
         if not np.isin(np.unique(test[1]), np.unique(data[1])).all():
             base_classes = np.unique(data[1]) if base_classes is None else base_classes
-            data = (np.concatenate([data[0], test[0]]), np.concatenate([data[1], test[1]]))
+            data = (join_features(data[0], test[0]), np.concatenate([data[1], test[1]]))
             test = None
     names, base_count = _choose_classes(data[1], base_classes, ways or _MIN_NOVEL_CLASSES, min_rows, seed)
     rows = rows_of(data, names).shuffled(seed)

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from lowshot.errors import InputError
 
-# What CUDA and ROCm say when a library holds no code for the card.
+# What CUDA and ROCm say when a library holds no code for the GPU.
 _NO_CODE_MESSAGES = ("no kernel image is available", "invalid device function")
 
 
 @functools.cache
 def _torch_has_code_for(index: int) -> bool:
-    """Launches one kernel, since torch counts a card as available whether or not it can run on it."""
+    """Launches one kernel, since torch counts a GPU as available whether or not it can run on it."""
     try:
         torch.ones(1, device=torch.device("cuda", index)).item()
     except RuntimeError as error:
@@ -27,15 +27,14 @@ def _torch_has_code_for(index: int) -> bool:
 
 def _best_device() -> torch.device:
     if torch.cuda.is_available():
-        if _torch_has_code_for(torch.cuda.current_device()):
-            return torch.device("cuda")
-        for index in range(torch.cuda.device_count()):
+        for index in (torch.cuda.current_device(), *range(torch.cuda.device_count())):
             if _torch_has_code_for(index):
                 return torch.device("cuda", index)
     return torch.device("cpu")
 
 
-def _check_card(device: torch.device) -> None:
+def _usable_gpu(device: torch.device) -> torch.device:
+    """Returns `device` with its index, or raises if torch cannot compute on it."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if (device.index or 0) >= count:
         raise InputError(f"device {str(device)!r} is not available: torch finds {count} CUDA GPUs")
@@ -45,6 +44,7 @@ def _check_card(device: torch.device) -> None:
             f"torch {torch.__version__} has no code for device {str(device)!r}, the "
             f"{torch.cuda.get_device_name(index)}; install a build of torch that has, or use device 'cpu'"
         )
+    return torch.device("cuda", index)
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -52,10 +52,10 @@ def choose_device(name: str | torch.device) -> torch.device:
 
     Args:
         name: "cpu", "cuda", "cuda:N" or "auto". That is the current CUDA GPU, or else the first that this build of
-            torch has code for, or else the CPU. torch itself warns of a card that it has no code for.
+            torch has code for, or else the CPU. torch itself warns of a GPU that it has no code for.
 
     Returns:
-        The device.
+        The device. A GPU always has its index, because a bare "cuda" means another GPU in another thread.
 
     Example:
         >>> choose_device("cpu")
@@ -69,9 +69,7 @@ def choose_device(name: str | torch.device) -> torch.device:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
         raise InputError(f"device must be auto, cpu, cuda or cuda:N; got {name!r}")
-    if device.type == "cuda":
-        _check_card(device)
-    return device
+    return _usable_gpu(device) if device.type == "cuda" else device
 
 
 class GraphedStep:
