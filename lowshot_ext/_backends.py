@@ -22,8 +22,10 @@ _MIN_CAPABILITY = {"native": (7, 5), "triton": (8, 0)}
 _DEFAULT_ON_CPU = "torch" if LOAD_PROBLEM else "native"
 _NO_TRITON = "Triton is not installed; run `pip install '.[gpu]'` in the lowshot checkout"
 
-_settled: dict[tuple[str, int], str] = {}  # what `auto` picks, by op and GPU, once that is known
-_reported: set[str] = set()  # the causes that have been warned of
+# What `auto` picks for each op and GPU, once the kernel has been checked there.
+_settled: dict[tuple[str, int], str] = {}
+# The causes that have been warned of.
+_reported: set[str] = set()
 
 
 def _is_supported(backend: str, index: int) -> bool:
@@ -37,6 +39,7 @@ def _has_triton() -> bool:
 
 @functools.cache
 def _gpu_obstacle(backend: str, index: int) -> str | None:
+    """Why no kernel of `backend` can run on the GPU of this number, or None."""
     if not _is_supported(backend, index):
         major, minor = _MIN_CAPABILITY[backend]
         return f"its kernels need an NVIDIA GPU of compute capability {major}.{minor} or more"
@@ -65,8 +68,8 @@ def _obstacle(op: str, backend: str, device: str, index: int | None = None) -> s
     return _gpu_obstacle(backend, torch.cuda.current_device() if index is None else index)
 
 
-def _settle(op: str, index: int) -> str:
-    """Picks the kernel if it loads and passes its check. Otherwise it warns, once for each cause."""
+def _check_and_pick(op: str, index: int) -> str:
+    """Returns the GPU backend of `op` if it loads and passes its check, or else "torch". Each cause warns once."""
     backend = OPS[op].gpu_backend
     if not _is_supported(backend, index):
         return _settled.setdefault((op, index), "torch")
@@ -112,7 +115,7 @@ def default_backend(op: str, device: str, index: int | None = None) -> str:
         if not torch.cuda.is_available():
             return "torch"
         index = torch.cuda.current_device()
-    return _settled.get((op, index)) or _settle(op, index)
+    return _settled.get((op, index)) or _check_and_pick(op, index)
 
 
 def is_settled(op: str, tensor: Tensor) -> bool:
@@ -163,7 +166,7 @@ def choose_backend(op: str, requested: str, *tensors: Tensor) -> str:
 
 
 def require_kernel(op: str, backend: str, tensor: Tensor) -> None:
-    """A backend that is named explicitly runs or raises. Functions check this, since users may apply them."""
+    """Raises if `backend` cannot run `op` on this tensor. Functions call it too, since users may apply them."""
     if backend == "native" and tensor.is_cpu:
         reason = LOAD_PROBLEM
     else:

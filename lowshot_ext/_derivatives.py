@@ -1,4 +1,4 @@
-"""Keeps higher derivatives honest: they are right or they raise, and are never silently zero."""
+"""Helps the ops' backward passes. A higher derivative is right or raises, and is never silently zero."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from lowshot_ext._validation import as_dtype
 _NO_SECOND_DERIVATIVE = "lowshot's covariance distances and ky_fan_norm have no second derivative"
 
 
-class _Refuse(torch.autograd.Function):
+class _RaiseIfDifferentiated(torch.autograd.Function):
     """Passes a gradient through, tied to what it depends on, and raises if it is differentiated."""
 
     generate_vmap_rule = True
@@ -37,11 +37,14 @@ def is_differentiated(first: Tensor, second: Tensor) -> bool:
 
 
 def refuse_second_derivative(gradient: Tensor, *sources: Tensor) -> Tensor:
-    """For use in a backward pass, where grad mode is on only under `create_graph=True`."""
-    return _Refuse.apply(gradient, *sources) if torch.is_grad_enabled() else gradient
+    """Returns `gradient`, which raises if it is differentiated. Call it in a backward pass."""
+    # There, grad mode is on only under `create_graph=True`.
+    return _RaiseIfDifferentiated.apply(gradient, *sources) if torch.is_grad_enabled() else gradient
 
 
 class _FirstOrderOnly(torch.autograd.Function):
+    """The Function behind `first_order_only`."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -57,8 +60,8 @@ class _FirstOrderOnly(torch.autograd.Function):
         return refuse_second_derivative(upstream[0], *ctx.saved_tensors), None
 
 
-def _can_refuse() -> bool:
-    """A traced or compiled graph cannot hold a Function that raises."""
+def _backward_can_raise() -> bool:
+    """False in a traced or compiled graph, which cannot hold a Function that raises."""
     return not (torch.compiler.is_compiling() or torch.jit.is_tracing())
 
 
@@ -66,12 +69,12 @@ def first_order_only(tensor: Tensor, partner: Tensor) -> Tensor:
     """The identity, except that its gradient cannot be differentiated by `tensor` or `partner`."""
     if torch.compiler.is_compiling() and func_derivative_order() > 1:
         raise RuntimeError(_NO_SECOND_DERIVATIVE)
-    return _FirstOrderOnly.apply(tensor, partner) if _can_refuse() else tensor
+    return _FirstOrderOnly.apply(tensor, partner) if _backward_can_raise() else tensor
 
 
 def first_order_result(value: Tensor) -> Tensor:
     """The identity, except that its second derivative is NaN in graphs where `first_order_only` could not raise."""
-    if _can_refuse():
+    if _backward_can_raise():
         return value
     # At zero, |z|^1.5 has value 0 and slope 0, but no curvature.
     return value + (value - value.detach()).abs().pow(1.5)
@@ -103,7 +106,7 @@ def may_overwrite_saved() -> bool:
 
 
 def shaped_like(gradient: Tensor, source: Tensor) -> Tensor:
-    """Undo broadcasting and promotion for a gradient."""
+    """Returns `gradient` in the shape and type of `source`, by summing over the axes that were broadcast."""
     if gradient.shape != source.shape:
         gradient = gradient.sum_to_size(source.shape)
     return as_dtype(gradient, source.dtype)

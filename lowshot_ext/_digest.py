@@ -5,6 +5,7 @@ from pathlib import Path
 
 
 def source_digest(csrc: Path) -> str:
+    """Returns a short hash of the C++ and CUDA files under `csrc`."""
     digest = hashlib.sha256()
     for path in sorted(csrc.rglob("*")):
         if path.suffix in {".h", ".cpp", ".cu"}:

@@ -1,4 +1,4 @@
-"""Makes a raw kernel call visible to torch.compile without taxing eager calls."""
+"""Makes a raw kernel call visible to torch.compile without slowing eager calls."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -32,5 +32,5 @@ def kernel(outputs: Callable[..., Any]) -> Callable[[Run], Run]:
 
 
 def distinct(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """torch.compile refuses a Function that is given one tensor twice."""
+    """Returns `tensor`, or a view if it is `other`. torch.compile refuses a Function given one tensor twice."""
     return tensor.view_as(tensor) if tensor is other else tensor

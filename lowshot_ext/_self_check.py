@@ -15,7 +15,7 @@ from lowshot_ext.ops import OPS
 _TOLERANCE = 1e-4  # It is looser than the ops' own, since the check looks for faults and not for rounding.
 
 
-def _calls(op: str) -> list[tuple[list[Any], dict[str, Any]]]:
+def _test_calls(op: str) -> list[tuple[list[Any], dict[str, Any]]]:
     """Arguments and options that reach each of the op's kernels. They leave the global random state alone."""
     generator = torch.Generator().manual_seed(0)
 
@@ -42,8 +42,10 @@ def _calls(op: str) -> list[tuple[list[Any], dict[str, Any]]]:
     return calls[op]
 
 
-def _results(function: Callable[..., Any], arguments: list[Any], device: str, dtype: torch.dtype) -> list[Tensor]:
-    """The value and the gradients, in float64 on the CPU."""
+def _value_and_gradients(
+    function: Callable[..., Any], arguments: list[Any], device: str, dtype: torch.dtype
+) -> list[Tensor]:
+    """Calls `function` with its tensors on `device`, in `dtype`. The results come back in float64 on the CPU."""
 
     def moved(argument: Any) -> Any:
         if not isinstance(argument, Tensor):
@@ -60,16 +62,19 @@ def _results(function: Callable[..., Any], arguments: list[Any], device: str, dt
     return [tensor.detach().cpu().double() for tensor in (value, *gradients)]
 
 
-def _compare(op: str, backend: str, device: str) -> str | None:
+def _disagreement_with_torch(op: str, backend: str, device: str) -> str | None:
+    """Says how far the kernel is from the torch backend, or returns None if it is within the tolerance."""
     sizes = (False, True) if OPS[op].has_large_kernels else (False,)
     # The caller may be autograd's own worker for this device, which then could not run our backward.
     with torch.autograd.set_multithreading_enabled(False):
-        for arguments, options in _calls(op):
+        for arguments, options in _test_calls(op):
             function = functools.partial(getattr(lowshot_ext, op), **options)
-            expected = _results(functools.partial(function, backend="torch"), arguments, "cpu", torch.float64)
+            with_torch = functools.partial(function, backend="torch")
+            with_kernel = functools.partial(function, backend=backend)
+            expected = _value_and_gradients(with_torch, arguments, "cpu", torch.float64)
             for is_large in sizes:
                 with as_if_large(is_large):
-                    found = _results(functools.partial(function, backend=backend), arguments, device, torch.float32)
+                    found = _value_and_gradients(with_kernel, arguments, device, torch.float32)
                 for result, reference in zip(found, expected, strict=True):
                     error = ((result - reference).norm() / reference.norm()).item()
                     if not error <= _TOLERANCE:
@@ -80,7 +85,7 @@ def _compare(op: str, backend: str, device: str) -> str | None:
 def find_fault(op: str, backend: str, device: str) -> str | None:
     """Why this kernel should not be used on this device, or None."""
     try:
-        return in_clean_thread(lambda: _compare(op, backend, device))
+        return in_clean_thread(lambda: _disagreement_with_torch(op, backend, device))
     except torch.OutOfMemoryError:
         raise  # A full GPU says nothing about the kernel.
     except Exception as error:  # Compilers and drivers raise errors of many types.

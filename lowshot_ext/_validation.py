@@ -76,6 +76,7 @@ def round_up(value: int, step: int) -> int:
 
 
 def integer(name: str, value: int) -> int:
+    """Returns `value` as a Python int, or raises if it is a bool or no integer."""
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     return value if isinstance(value, int) else operator.index(value)

@@ -10,12 +10,12 @@ from lowshot import InputError
 from lowshot.images import networks
 from lowshot.orthoshot import trainer
 from lowshot.orthoshot.gpu_trial import GpuTrial
-from lowshot.orthoshot.plan import Request, Survey, plan_for_gpu
+from lowshot.orthoshot.plan import Survey, TrainingRequest, plan_for_gpu
 from lowshot.orthoshot.step import TrainingStep
 
 GIB = 1 << 30
 MINI_IMAGENET_IMAGES = 38_400
-DEFAULTS = Request("auto", {}, backbone=None, pretrained_checksum=None, minutes=None, steps=None, seed=0)
+DEFAULTS = TrainingRequest("auto", {}, backbone=None, pretrained_checksum=None, minutes=None, steps=None, seed=0)
 only_pretended = pytest.mark.parametrize("gpu", ["pretend"], indirect=True)
 
 

@@ -16,7 +16,7 @@ from lowshot.cli import run
 from lowshot.images.preprocessing import normaliser
 from lowshot.orthoshot import image_store, plan, recipe
 from lowshot.orthoshot.learner import raw_features
-from lowshot.orthoshot.plan import Request, Survey, make_plan
+from lowshot.orthoshot.plan import Survey, TrainingRequest, make_plan
 from lowshot.orthoshot.step import TrainingStep
 
 
@@ -137,7 +137,7 @@ def test_training_without_flips_tells_left_from_right(train, pictures):
     ],
 )
 def test_the_defaults_suit_the_images_and_the_device(device, are_characters, pretrained, expected):
-    request = Request("auto", {}, pretrained, pretrained, minutes=None, steps=None, seed=0)
+    request = TrainingRequest("auto", {}, pretrained, pretrained, minutes=None, steps=None, seed=0)
     chosen = make_plan(request, Survey(32, are_characters), device)
     assert (chosen.backbone, chosen.recipe, chosen.minutes) == expected
     assert chosen.recipe.penalty == 0

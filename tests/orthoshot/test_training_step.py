@@ -120,7 +120,7 @@ def test_images_that_do_not_fit_the_device_give_the_same_steps(make_step, monkey
 
     on_device, sent = losses()
     assert sent is None
-    monkeypatch.setattr(image_sampling, "_fits", lambda pixels, device: False)
+    monkeypatch.setattr(image_sampling, "_has_room_for", lambda pixels, device: False)
     streamed, sent = losses()
     assert sent.shape == (8, 1, 16, 16, 3)
     assert streamed == on_device

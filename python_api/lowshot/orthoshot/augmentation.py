@@ -151,7 +151,8 @@ def _new_classes(images: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
     return images, turns
 
 
-def _augmented(images: Tensor, turns: Tensor, names: tuple[str, ...]) -> Labelled:
+def _label_and_augment(images: Tensor, turns: Tensor, names: tuple[str, ...]) -> Labelled:
+    """Labels `images` [ways, n, 3, size, size] by their way, and applies the named augmentations in order."""
     ways, per_way = images.shape[:2]
     targets = torch.eye(ways, device=images.device)[:, None].expand(ways, per_way, ways)
     is_sideways = (turns % 2 == 1)[:, None].expand(ways, per_way)
@@ -175,6 +176,6 @@ def augment(images: Tensor, classes: Tensor, recipe: Recipe) -> Episode:
     """
     images, turns = _new_classes(images, recipe)
     shots = 0 if recipe.classifies else recipe.shots
-    support = _augmented(images[:, :shots], turns, recipe.support)
-    queries = _augmented(images[:, shots:], turns, recipe.query)
+    support = _label_and_augment(images[:, :shots], turns, recipe.support)
+    queries = _label_and_augment(images[:, shots:], turns, recipe.query)
     return Episode(support, queries, classes[: len(turns)], turns)

@@ -74,7 +74,8 @@ class Drawn(NamedTuple):
     pixels: Tensor | None  # uint8 [classes, images of each, size, size, 3], unless the device has all the images
 
 
-def _fits(pixels: Tensor, device: torch.device) -> bool:
+def _has_room_for(pixels: Tensor, device: torch.device) -> bool:
+    """Whether all the training images can be kept on `device`."""
     if device.type != "cuda":
         return True
     free_bytes, _ = torch.cuda.mem_get_info(device)
@@ -103,7 +104,9 @@ class StepInputs:
         self.classes = torch.zeros(sampler.shape[0], dtype=torch.int64, device=device)
         self.pixels = torch.zeros(*sampler.shape, size, size, 3, dtype=torch.uint8, device=device)
         self._places = torch.zeros(sampler.shape, dtype=torch.int64, device=device)
-        self._all_pixels = store.pixels.to(device) if store.pixels is not None and _fits(store.pixels, device) else None
+        self._all_pixels = None
+        if store.pixels is not None and _has_room_for(store.pixels, device):
+            self._all_pixels = store.pixels.to(device)
 
     def draw(self, seed: int) -> Drawn:
         """Does the host's part for the step with this `seed`. It uses no GPU, so another thread may run it ahead."""

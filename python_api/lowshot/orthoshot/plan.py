@@ -61,7 +61,7 @@ def survey_images(images: ImageSet) -> Survey:
 
 
 @dataclass(frozen=True)
-class Request:
+class TrainingRequest:
     """What the user asked for. "auto" and None leave the choice open."""
 
     recipe: str
@@ -92,7 +92,7 @@ class Plan:
         return cls(Recipe(**checked_changes(saved["recipe"])), saved["backbone"], saved["minutes"])
 
 
-def _default_recipe(request: Request, survey: Survey, device_type: str) -> str:
+def _default_recipe(request: TrainingRequest, survey: Survey, device_type: str) -> str:
     if survey.are_characters:
         return "characters"
     # Only a GPU makes enough passes over the images for stronger augmentation to pay.
@@ -105,7 +105,7 @@ def _default_network(recipe_name: str, survey: Survey, device_type: str) -> str:
     return "conv4-tapered" if recipe_name in ("photos", "photos-long") else "conv4"
 
 
-def make_plan(request: Request, survey: Survey, device_type: str) -> Plan:
+def make_plan(request: TrainingRequest, survey: Survey, device_type: str) -> Plan:
     """Makes the choices for a new run.
 
     Args:
@@ -123,7 +123,7 @@ def make_plan(request: Request, survey: Survey, device_type: str) -> Plan:
     return Plan(with_changes(recipe, request.changes), backbone, minutes)
 
 
-def _plan_within_memory(request: Request, survey: Survey, trial: GpuTrial) -> Plan:
+def _plan_within_memory(request: TrainingRequest, survey: Survey, trial: GpuTrial) -> Plan:
     """The plan for a GPU, with its batch halved until it fits, unless the user chose the batch."""
     plan = make_plan(request, survey, "cuda")
     recipe = plan.recipe
@@ -139,7 +139,7 @@ def _plan_within_memory(request: Request, survey: Survey, trial: GpuTrial) -> Pl
     return replace(plan, recipe=replace(recipe, batch=batch, learning_rate=rate))
 
 
-def plan_for_gpu(request: Request, survey: Survey, trial: GpuTrial, images_per_process: float) -> Plan:
+def plan_for_gpu(request: TrainingRequest, survey: Survey, trial: GpuTrial, images_per_process: float) -> Plan:
     """Makes the choices for a new run, to suit one GPU's memory and speed. What the user chose is kept.
 
     Args:

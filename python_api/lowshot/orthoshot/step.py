@@ -15,8 +15,8 @@ _MOMENTUM = 0.9
 _STEPS_BEFORE_CAPTURE = 3
 
 
-def _suits_a_graph(learner: Learner) -> bool:
-    """torch cannot recover from a failed capture, so only what is known to suit one is tried.
+def _can_be_captured(learner: Learner) -> bool:
+    """Whether the step is known to work as a CUDA graph. torch cannot recover from a failed capture.
 
     A timm network may run any code, and R2-D2's solver may call MAGMA, which cannot be captured.
     """
@@ -24,7 +24,7 @@ def _suits_a_graph(learner: Learner) -> bool:
 
 
 def _make_optimiser(learner: Learner, rate: Tensor, is_captured: bool) -> torch.optim.Optimizer:
-    """Fused optimisers read the rate from a tensor, so it can change between a graph's replays."""
+    """The recipe's optimiser. It is fused and reads `rate`, so the rate can change between a graph's replays."""
     recipe = learner.recipe
     weights = [parameter for parameter in learner.parameters() if parameter.ndim > 1]
     biases = [parameter for parameter in learner.parameters() if parameter.ndim <= 1]
@@ -37,7 +37,7 @@ def _make_optimiser(learner: Learner, rate: Tensor, is_captured: bool) -> torch.
     return torch.optim.AdamW(groups, rate, fused=True, capturable=is_captured)
 
 
-def _choose(candidates: list[Episode], index: Tensor) -> Episode:
+def _episode_at(candidates: list[Episode], index: Tensor) -> Episode:
     """The candidate at `index`, a tensor [1] whose value the host never sees."""
 
     def pick(tensors: list[Tensor]) -> Tensor:
@@ -76,7 +76,7 @@ class TrainingStep:
         self.inputs = StepInputs(sampler, device)
         self._normalise = normaliser(sampler.store.preprocessing, device)
         self.rate = torch.zeros((), device=device)
-        is_graphed = device.type == "cuda" and _suits_a_graph(learner)
+        is_graphed = device.type == "cuda" and _can_be_captured(learner)
         self.optimiser = _make_optimiser(learner, self.rate, is_captured=is_graphed and process.count == 1)
         self._run = GraphedStep(self.on_device, device, _STEPS_BEFORE_CAPTURE) if is_graphed else self.on_device
         # A graph's replay reads the default generator's seed afresh. Dropout draws from that generator too.
@@ -125,4 +125,4 @@ class TrainingStep:
         if len(candidates) == 1:
             return candidates[0]
         losses = torch.stack([self.learner.task_loss(candidate) for candidate in candidates])
-        return _choose(candidates, losses.argmax(0, keepdim=True))
+        return _episode_at(candidates, losses.argmax(0, keepdim=True))

@@ -27,7 +27,7 @@ from lowshot.orthoshot.gpu_trial import GpuTrial
 from lowshot.orthoshot.image_sampling import Sampler
 from lowshot.orthoshot.image_store import ImageStore
 from lowshot.orthoshot.learner import Learner, raw_features
-from lowshot.orthoshot.plan import Plan, Request, Survey, make_plan, plan_for_gpu, survey_images
+from lowshot.orthoshot.plan import Plan, Survey, TrainingRequest, make_plan, plan_for_gpu, survey_images
 from lowshot.orthoshot.processes import Process, join_processes
 from lowshot.orthoshot.recipe import RECIPES, Recipe, checked_changes
 from lowshot.orthoshot.step import TrainingStep
@@ -111,8 +111,8 @@ def _make_learner(plan: Plan, pretrained: Backbone | None, training: ImageStore,
         return Learner(network, plan.recipe, len(training.counts), dimensions)
 
 
-def _identity(
-    request: Request, plan: Plan, survey: Survey, process: Process, training: ImageStore, validation: ImageStore
+def _run_identity(
+    request: TrainingRequest, plan: Plan, survey: Survey, process: Process, training: ImageStore, validation: ImageStore
 ) -> RunIdentity:
     images = [training.fingerprint.hex(), training.counts.tolist(), validation.fingerprint.hex()]
     return RunIdentity(
@@ -217,7 +217,7 @@ def train_backbone(
     survey = survey_images(training_images)
     name = None if backbone is None else str(backbone)
     pretrained = None if name is None or name in NETWORKS else _load_pretrained(name, size)
-    request = Request(
+    request = TrainingRequest(
         recipe=recipe,
         changes=changes,
         backbone=pretrained.name if pretrained else name,
@@ -242,7 +242,7 @@ def train_backbone(
         for problem in (*all_images.notes, *training.unreadable, *validation.unreadable):
             note(problem, process.is_first)
 
-        identity = _identity(request, plan, survey, process, training, validation)
+        identity = _run_identity(request, plan, survey, process, training, validation)
         file = Checkpoint(checkpoint if process.is_first else None, "training", identity, _SECONDS_BETWEEN_CHECKPOINTS)
         saved = process.agreed(file.resume())
         if saved:

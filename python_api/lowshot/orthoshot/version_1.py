@@ -10,7 +10,7 @@ from typing import Any
 
 from lowshot.io.checkpoint import digest
 from lowshot.orthoshot.image_store import ImageStore
-from lowshot.orthoshot.plan import Plan, Request, Survey
+from lowshot.orthoshot.plan import Plan, Survey, TrainingRequest
 from lowshot.orthoshot.processes import Process
 from lowshot.orthoshot.recipe import Recipe
 
@@ -74,7 +74,7 @@ _MIN_MINUTES_FOR_RESNET = 5
 
 
 def version_1_plans(
-    request: Request, survey: Survey, process: Process, training: ImageStore, validation: ImageStore
+    request: TrainingRequest, survey: Survey, process: Process, training: ImageStore, validation: ImageStore
 ) -> dict[str, dict[str, Any]]:
     """Works out how a run in format 1 would have begun.
 
