@@ -46,7 +46,7 @@ struct DirectDistances {
   bool with_heads = problem.shape.classes <= kMaxFusedClasses;
   Index row_tiles = ceil_div(problem.shape.queries, kRows);
   Index class_runs = with_heads ? 1 : ceil_div(problem.shape.classes, kClassRun);
-  // With too few queries to fill the card, a whole block shares out one task's classes.
+  // With too few queries to fill the GPU, a whole block shares out one task's classes.
   int warps = (with_heads && problem.shape.classes > kClasses && problem.shape.episodes * row_tiles < kBusyWarps)
                   ? kBlockWarps
                   : 1;

@@ -39,14 +39,14 @@ struct DirectGradient {
 
   int warp_count() const {
     const Index length = others * lanes / kWarp;
-    // The more tasks there are to keep the card busy, the longer a sum one warp may take alone.
+    // The more tasks there are to keep the GPU busy, the longer a sum one warp may take alone.
     return length <= lesser(greater(kShortSum, tiles / kBlockWarps), kLongestSum / 4) ? 1 : kBlockWarps;
   }
 
   Index part_count() const {
     if (others <= kMaxInOnePart || warps == 1) return 1;
-    const Index to_fill_the_card = lesser(ceil_div(others, kMaxInOnePart / 4), ceil_div(2 * kBusyBlocks, tiles));
-    return greater(to_fill_the_card, ceil_div(others, kLongestSum * kBlockWarps));
+    const Index to_fill_the_gpu = lesser(ceil_div(others, kMaxInOnePart / 4), ceil_div(2 * kBusyBlocks, tiles));
+    return greater(to_fill_the_gpu, ceil_div(others, kLongestSum * kBlockWarps));
   }
 
   LOWSHOT_KERNEL void operator()(Index block) const {
