@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lowshot_ext import ops
-from lowshot_ext._native import LOAD_PROBLEM, C
+from lowshot_ext._native import CUDA_PROBLEM, LOAD_PROBLEM, C
 from lowshot_ext._self_check import find_fault
 from lowshot_ext._torch_compat import constant_when_compiling, is_recording_torch_ops
 from lowshot_ext.ops import OPS
@@ -22,8 +22,10 @@ _MIN_CAPABILITY = {"native": (7, 5), "triton": (8, 0)}
 _DEFAULT_ON_CPU = "torch" if LOAD_PROBLEM else "native"
 _NO_TRITON = "Triton is not installed; run `pip install '.[gpu]'` in the lowshot checkout"
 
-_settled: dict[tuple[str, int], str] = {}  # what `auto` picks, by op and GPU, once that is known
-_reported: set[str] = set()  # the causes that have been warned of
+# What `auto` picks for each op and GPU, once the kernel has been checked there.
+_settled: dict[tuple[str, int], str] = {}
+# The causes that have been warned of.
+_reported: set[str] = set()
 
 
 def _is_supported(backend: str, index: int) -> bool:
@@ -37,13 +39,14 @@ def _has_triton() -> bool:
 
 @functools.cache
 def _gpu_obstacle(backend: str, index: int) -> str | None:
+    """Why no kernel of `backend` can run on the GPU of this number, or None."""
     if not _is_supported(backend, index):
         major, minor = _MIN_CAPABILITY[backend]
         return f"its kernels need an NVIDIA GPU of compute capability {major}.{minor} or more"
     if backend == "triton":
         return None if _has_triton() else _NO_TRITON
-    if LOAD_PROBLEM or not C.cuda:
-        return LOAD_PROBLEM or "lowshot was built without CUDA; reinstall it with LOWSHOT_CUDA=1 to see why"
+    if CUDA_PROBLEM:
+        return CUDA_PROBLEM
     with torch.cuda.device(index):
         return C.cuda_obstacle(index) or None
 
@@ -65,13 +68,13 @@ def _obstacle(op: str, backend: str, device: str, index: int | None = None) -> s
     return _gpu_obstacle(backend, torch.cuda.current_device() if index is None else index)
 
 
-def _settle(op: str, index: int) -> str:
-    """Picks the kernel if it loads and passes its check. Otherwise it warns, once for each cause."""
+def _check_and_pick(op: str, index: int) -> str:
+    """Returns the GPU backend of `op` if it loads and passes its check, or else "torch". Each cause warns once."""
     backend = OPS[op].gpu_backend
     if not _is_supported(backend, index):
         return _settled.setdefault((op, index), "torch")
     obstacle = _gpu_obstacle(backend, index)
-    # The check waits for the card, which would break a capture. It runs at the next call outside one.
+    # The check waits for the GPU, which would break a capture. It runs at the next call outside one.
     if not obstacle and torch.cuda.is_current_stream_capturing():
         return backend
     fault = obstacle or find_fault(op, backend, f"cuda:{index}")
@@ -112,7 +115,7 @@ def default_backend(op: str, device: str, index: int | None = None) -> str:
         if not torch.cuda.is_available():
             return "torch"
         index = torch.cuda.current_device()
-    return _settled.get((op, index)) or _settle(op, index)
+    return _settled.get((op, index)) or _check_and_pick(op, index)
 
 
 def is_settled(op: str, tensor: Tensor) -> bool:
@@ -163,7 +166,7 @@ def choose_backend(op: str, requested: str, *tensors: Tensor) -> str:
 
 
 def require_kernel(op: str, backend: str, tensor: Tensor) -> None:
-    """A backend that is named explicitly runs or raises. Functions check this, since users may apply them."""
+    """Raises if `backend` cannot run `op` on this tensor. Functions call it too, since users may apply them."""
     if backend == "native" and tensor.is_cpu:
         reason = LOAD_PROBLEM
     else:

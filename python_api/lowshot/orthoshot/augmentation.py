@@ -105,8 +105,8 @@ def cutmix(batch: Labelled) -> Labelled:
     """Pastes in a square of another image, and mixes the targets by the area that is left after clipping."""
     images = batch.images
     count, _, size, _ = images.shape
-    # The median of three uniform numbers follows Beta(2, 2).
-    areas = torch.rand(count, 3, device=images.device).median(1, keepdim=True).values
+    # The median of three uniform numbers follows Beta(2, 2). CUDA has no deterministic `median`, so they are sorted.
+    areas = torch.rand(count, 3, device=images.device).sort(1).values[:, 1:2]
     centres = size * torch.rand(2, count, 1, device=images.device)
     pixel_centres = torch.arange(size, device=images.device) + 0.5
     inside = _boxes(images, (pixel_centres - centres).abs() < size * areas.sqrt() / 2)
@@ -151,7 +151,8 @@ def _new_classes(images: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
     return images, turns
 
 
-def _augmented(images: Tensor, turns: Tensor, names: tuple[str, ...]) -> Labelled:
+def _label_and_augment(images: Tensor, turns: Tensor, names: tuple[str, ...]) -> Labelled:
+    """Labels `images` [ways, n, 3, size, size] by their way, and applies the named augmentations in order."""
     ways, per_way = images.shape[:2]
     targets = torch.eye(ways, device=images.device)[:, None].expand(ways, per_way, ways)
     is_sideways = (turns % 2 == 1)[:, None].expand(ways, per_way)
@@ -175,6 +176,6 @@ def augment(images: Tensor, classes: Tensor, recipe: Recipe) -> Episode:
     """
     images, turns = _new_classes(images, recipe)
     shots = 0 if recipe.classifies else recipe.shots
-    support = _augmented(images[:, :shots], turns, recipe.support)
-    queries = _augmented(images[:, shots:], turns, recipe.query)
+    support = _label_and_augment(images[:, :shots], turns, recipe.support)
+    queries = _label_and_augment(images[:, shots:], turns, recipe.query)
     return Episode(support, queries, classes[: len(turns)], turns)
