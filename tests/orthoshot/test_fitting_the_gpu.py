@@ -87,7 +87,7 @@ def test_running_out_of_memory_names_the_batch(gpu, train, narrow_networks, monk
 
 def test_training_can_be_deterministic_under_any_default_device(gpu, train, settings, narrow_networks, deterministic):
     with torch.device(gpu):
-        first, second = (train(device=gpu, backbone="conv4", **settings, steps=2).history for _ in range(2))
+        first, second = (train(device=gpu, backbone="conv4", size=32, **settings, steps=2).history for _ in range(2))
     assert first.losses == second.losses
 
 

@@ -51,7 +51,11 @@ class UnitVector(nn.Module):
 
     def pooled(self, maps: Tensor) -> Tensor:
         """Maps [n, channels, height, width] as float32 rows [n, D], neither centred nor normalised."""
-        return F.adaptive_avg_pool2d(maps, min(self.side, maps.shape[-1])).flatten(1).float()
+        width = maps.shape[-1]
+        if min(self.side, width) == 1:
+            return F.adaptive_avg_pool2d(maps, 1).flatten(1).float()
+        # These are the windows of adaptive pooling to 2 x 2, which has no deterministic backward on CUDA.
+        return F.avg_pool2d(maps, (width + 1) // 2, width // 2).flatten(1).float()
 
     def forward(self, maps: Tensor) -> Tensor:
         """Maps [n, channels, height, width] as unit vectors [n, D]."""
