@@ -1,7 +1,12 @@
+import sys
+from collections import UserList
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 import torch
 from PIL import Image
@@ -176,3 +181,122 @@ def test_missing_photos_do_not_turn_their_coordinates_into_features():
     with pytest.raises(InputError, match=r"'a1\.jpg', that are not there.* --ignore-columns"):
         open_data("list.csv", need_labels=True)
     assert open_data("list.csv", table=TableOptions(ignore_columns="file")).columns == ["latitude", "longitude"]
+
+
+def days():
+    files = {f"day{row % 2}/{name}.jpg": label for row, (name, label) in enumerate(PETS.items())}
+    touch(*files)
+    return files
+
+
+def write_labels(path, header, files):
+    Path(path).write_text("\n".join([header, *(f"{name},{label}" for name, label in files.items())]))
+
+
+def test_metadata_outranks_folders():
+    expected = days()
+    write_labels("metadata.csv", "file_name,label", expected)
+    assert found(".") == expected
+
+
+@pytest.mark.parametrize(("name", "column"), [("metadata.csv", "species"), ("truth.csv", "label")])
+def test_a_list_that_may_outrank_folders_is_named(name, column):
+    expected = days()
+    write_labels(name, f"file_name,{column}", expected)
+    with pytest.raises(InputError, match=f"the folders and column '{column}' of {name} .* --label-column"):
+        found(".")
+    assert found(".", label_column=column) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "cells"),
+    [("metadata.csv", "caption", "wxyz"), ("split.csv", "split", "abab"), ("numbers.csv", "label", "0011")],
+)
+def test_class_folders_keep_their_names_beside_other_lists(name, column, cells):
+    expected = pets("{label}/{name}.jpg")
+    write_labels(name, f"file_name,{column}", dict(zip(expected, cells, strict=True)))
+    assert found(".") == expected
+
+
+def test_each_part_of_a_set_may_have_its_metadata():
+    expected = pets("set/train/{name}.jpg") | pets("set/test/{name}.HIF")
+    write_list("set/train/metadata.csv", "file_name,label", "{name}.jpg,{label}")
+    write_list("set/test/metadata.jsonl", None, '{{"file_name": "{name}.HIF", "label": "{label}"}}')
+    assert found("set") == expected
+    images = open_data("set")
+    assert (images.items[0], images.notes) == ("test/a1.HIF", [])
+    assert len(found("set/test/metadata.jsonl")) == 4
+
+
+@pytest.mark.parametrize("top", ["", "train/"])
+def test_a_folder_that_starts_with_an_underscore_has_no_labels(top):
+    expected = pets(top + "{label}/{name}.jpg")
+    touch("_unlabeled/1.jpg", f"{top}cat/_doubtful/2.jpg")
+    assert found(".") == expected
+    assert len(open_data(".")) == 6
+    assert open_data("_unlabeled").labels is None
+
+
+@pytest.mark.parametrize(("name", "classes"), [("_classes.csv", "c1 c2 target"), ("train.csv", "red green blue")])
+def test_a_column_for_each_class(name, classes):
+    pets("{name}.jpg")
+    first, second, third = classes.split()
+    text = f"filename, {first}, {second}, {third}\na1.jpg, 1, 0, 0\nb2.jpg, 0, 1, 0\nc3.jpg, 0, 0, 1\n"
+    Path(name).write_text(text + "d4.jpg, 0, 0, 0\n")
+    assert found(".") == found(name) == {"a1.jpg": first, "b2.jpg": second, "c3.jpg": third}
+    Path(name).write_text(text + "d4.jpg, 1, 0, 1\n")
+    with pytest.raises(InputError, match=f"line 5, has several classes, {first}, {third}"):
+        found(".")
+    assert len(open_data(name)) == 4
+
+
+def test_images_that_are_stored_in_a_table():
+    stored = [{"bytes": b"GIF", "path": "a.gif"}, {"bytes": None, "path": "b.gif"}]
+    for cells, sources in ((stored, [b"GIF", Path("b.gif")]), ([b"GIF", b"PNG"], [b"GIF", b"PNG"])):
+        table = pa.table({"image": cells, "width": [3, 4], "label": [1, 0]})
+        pyarrow.parquet.write_table(table, "t.parquet")
+        for source in (table, table.to_pandas(), "t.parquet"):
+            images = open_images(source, need_labels=True)
+            assert (images.sources, images.labels.tolist()) == (sources, [1, 0])
+
+
+def test_a_hugging_face_data_set_is_taken_as_arrow(monkeypatch):
+    class HubDataset:
+        def with_format(self, name):
+            return {"arrow": pa.table({"img": [{"bytes": b"GIF", "path": None}], "label": [3]})}[name]
+
+    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(Dataset=HubDataset, DatasetDict=dict))
+    assert open_images(HubDataset(), need_labels=True).sources == [b"GIF"]
+    with pytest.raises(InputError, match="splits train, test; give one"):
+        open_data({"train": HubDataset(), "test": HubDataset()})
+    # One of its columns is a sequence that is no list.
+    assert len(open_images(UserList([Image.fromarray(PHOTO)] * 2))) == 2
+
+
+@pytest.mark.parametrize("folder", ["/data/upload/1/", "C:\\Users\\ann\\"])
+def test_a_path_from_another_machine_is_found_by_a_unique_name(folder):
+    expected = pets("{name}.png")
+    write_list("list.csv", "image,label,lead_time", folder + "{name}.png,{label},1.{row}")
+    assert found("list.csv") == found(".") == expected
+    Path("list.csv").write_text("image,label\n/data/upload/1/a1.png,cat\n/data/upload/2/a1.png,dog")
+    with pytest.raises(InputError, match=r"could both be a1\.png"):
+        found("list.csv")
+
+
+def test_an_archive_must_be_unpacked():
+    touch("photos.zip")
+    with pytest.raises(InputError, match="unpack it"):
+        open_data("photos.zip")
+
+
+@pytest.mark.parametrize("guess", ["cat,0.51", ","])
+def test_suggestions_go_back_in_once_they_have_labels(guess):
+    touch("pile/a.jpg", "pile/-b.jpg", "pile/c.jpg")
+    text = "item,label,guess,probability\na.jpg,{},{guess}\n'-b.jpg,{},{guess}\nc.jpg,,{guess}\n"
+    Path("pile/next.csv").write_text(text.format("", "", guess=guess))
+    with pytest.raises(InputError, match="no labels yet: column 'label' is empty"):
+        found("pile/next.csv")
+    Path("pile/next.csv").write_text(text.format("dog", "'+ve", guess=guess))
+    assert found("pile/next.csv") == {"pile/a.jpg": "dog", "pile/-b.jpg": "+ve"}
+    assert open_data("pile/next.csv", need_labels=True).notes == ["Left out, for lack of a class: c.jpg"]
+    assert open_data("pile").labels is None

@@ -1,15 +1,22 @@
+import bz2
 import csv
+import gzip
 import io
 import itertools
+import re
 import tracemalloc
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
+import torch
 
-from lowshot import InputError
+from lowshot import InputError, LowShotClassifier
+from lowshot.io import text_files
 from lowshot.io.dataset import TableOptions
-from lowshot.io.readers import csv_files, plain_csv
+from lowshot.io.readers import text_tables
 from lowshot.io.sources import open_data
 
 X = (np.random.default_rng(0).integers(-999, 999, (12, 5)) / 8).astype(np.float32)
@@ -17,15 +24,8 @@ NAMES = np.repeat(["NA", "007", "čáp; a, b"], 4)
 FLOWERS = pd.DataFrame(X[:, :2], columns=["Petal Length", "width"]).assign(species=np.repeat(["a", "b", "c"], 4))
 
 
-@pytest.fixture(params=["csv", "arrow"])
-def engine(request, monkeypatch):
-    if request.param == "arrow":
-        monkeypatch.setattr(csv_files, "_MIN_ARROW_BYTES", 0)
-        monkeypatch.setattr(plain_csv, "_BLOCK_BYTES", 1000)
-
-
 @pytest.fixture
-def read_text(engine, tmp_path):
+def read_text(tmp_path):
     def read(text, need_labels=True, **options):
         (tmp_path / "t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
         return open_data(tmp_path / "t.csv", need_labels=need_labels, table=TableOptions(**options))
@@ -33,7 +33,7 @@ def read_text(engine, tmp_path):
     return read
 
 
-@pytest.fixture(params=["csv", "parquet", "memory"])
+@pytest.fixture(params=["csv", "xlsx", "parquet", "jsonl", "pandas", "polars", "arrow"])
 def read_frame(request, tmp_path):
     def read(frame, need_labels=True, **options):
         source = tmp_path / f"t.{request.param}"
@@ -41,8 +41,12 @@ def read_frame(request, tmp_path):
             frame.to_csv(source, index=False)
         elif request.param == "parquet":
             frame.to_parquet(source)
+        elif request.param == "xlsx":
+            frame.to_excel(source, index=False)
+        elif request.param == "jsonl":
+            frame.to_json(source, orient="records", lines=True)
         else:
-            source = frame
+            source = {"pandas": pd.DataFrame, "polars": pl.from_pandas, "arrow": pa.table}[request.param](frame)
         return open_data(source, need_labels=need_labels, table=TableOptions(**options))
 
     return read
@@ -59,8 +63,12 @@ def random_table(rng):
     is_whole = rng.random() < 0.25
     features = rng.integers(0, pick(5, 200), (rows, width)) if is_whole else rng.normal(size=(rows, width)).round(3)
     labels = rng.choice(pick(["cat", "dog"], ["sea lion", "a,b"], ["target", "NA", "x"], [0, 1, 7]), rows)
-    header = pick(None, "words", "words", "counted", "wavelengths")
-    names = {"counted": range(width), "wavelengths": range(400, 400 + 10 * width, 10)}.get(header, "abcdefghi"[:width])
+    header = pick(None, "words", "words", "counted", "wavelengths", "codes")
+    names = {
+        "words": "abcdefghi"[:width],
+        "wavelengths": range(400, 400 + 10 * width, 10),
+        "codes": rng.choice(np.arange(250, 5000), width, replace=False),
+    }.get(header, range(width))
     mark = pick(".", ",") if separator in ";\t|" else "."
     table = [list(map(str, names)), *([str(value).replace(".", mark) for value in row] for row in features)]
 
@@ -73,7 +81,8 @@ def random_table(rng):
     elif gap == "mostly empty":
         table[gap_row] = [""] * width
     label_place = pick(0, width)
-    for row, label in zip(table, [pick("label", "species"), *map(str, labels)], strict=True):
+    label_name = pick("label", "Class", "target", "species")
+    for row, label in zip(table, [label_name, *map(str, labels)], strict=True):
         row.insert(label_place, label)
     index = pick(None, None, "", "id", "sample_id", "idx")
     if index is not None:
@@ -88,30 +97,33 @@ def random_table(rng):
     writer.writerows(table if header else table[1:])
     has_index = index is not None
     options = {"header": bool(header), "label_column": label_place + has_index, "ignore_columns": [0] * has_index}
-    return text.getvalue(), features.astype(np.float32), labels.tolist(), gap, options
+    # If every number with a comma is like 1,234, nothing says whether that is a decimal mark.
+    with_commas = [cell for row in table[1:61] for cell in row if re.fullmatch(r"-?\d+,\d+", cell)]
+    if with_commas and all(re.fullmatch(r"-?[1-9],\d{3}", cell) for cell in with_commas):
+        gap = "unclear commas"
+    is_named = header == "words" and label_name != "species"
+    return text.getvalue(), features.astype(np.float32), labels.tolist(), gap, is_named, options
 
 
-def test_a_random_table_gives_the_clean_result_or_a_refusal(read_text):
-    rng = np.random.default_rng(0)
-    outcomes = []
-    for _ in range(150):
-        text, features, labels, gap, options = random_table(rng)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_random_table_gives_the_clean_result_or_a_refusal(seed, read_text):
+    rng = np.random.default_rng(seed)
+    for _ in range(100):
+        text, features, labels, gap, is_named, options = random_table(rng)
+        is_clean = gap in (None, "blank line")
         # Without labels, nothing tells a column of numbered classes from a feature. The model's width then does.
-        can_tell = isinstance(labels[0], str) or "label" in text
+        can_tell = isinstance(labels[0], str) or "label" in text or is_named
         for need_labels, stated in itertools.product([True, False], [{}, options]):
             if not (need_labels or stated or can_tell):
                 continue
             try:
                 data = read_text(text, need_labels, **stated)
             except InputError:
-                outcomes.append((bool(stated), gap, False))
+                assert not (is_clean and (is_named or stated)), text
                 continue
-            outcomes.append((bool(stated), gap, True))
-            assert gap in (None, "blank line") or (gap == "empty row" and need_labels), text
+            assert is_clean or (gap == "empty row" and need_labels), text
             np.testing.assert_array_equal(data.features, features, err_msg=text)
             assert not need_labels or data.labels.tolist() == labels, text
-    for is_stated, min_share in ((True, 0.9), (False, 0.5)):
-        assert np.mean([read for stated, gap, read in outcomes if stated == is_stated and gap is None]) > min_share
 
 
 @pytest.mark.parametrize("separator", ",;\t|")
@@ -145,7 +157,7 @@ def test_tables_as_people_save_them(separator, header, read_text):
         ("a,b,label\n1,2,x\n1,2,x\n3,4,5,y\n", "uneven: line 4"),
         ("a,b,label\n1,2\n1,2,x\n3,4,y\n", "uneven: line 2"),
         ('a,b,label\n1,2,x\n1,2,"x\n3,4,y\n', "stray quote"),
-        ('a,b,label\n1,2,x\n1,2,"\n3,4,"\n', "quote on line 3"),
+        ('a,b,label\n1,2,x\n1,2,"\n3,4,"\n', "stray quote on line 3"),
         ("1,2,x\n1,oops,x\n3,4,y\n", "holds 'oops'"),
         ("1,oops,x\n1,2,x\n3,4,y\n", "holds 'oops'"),
         ("1,n/a,z\n1,2,x\n3,4,y\n", "row 0 .* holds 'n/a'"),
@@ -157,8 +169,7 @@ def test_tables_as_people_save_them(separator, header, read_text):
         ("5,2,0\n3,4,1\n", "no array or column called"),
         pytest.param("1.5," * 40_000, "more than 32,768 columns", id="too wide"),
         ("a,b,label\n", "no rows of numbers"),
-        ("a,b,label\n1,2,x".encode("utf-16"), "save it as UTF-8"),
-        ("a,b,label\n1,2,é".encode("latin-1"), "save it as UTF-8"),
+        (bytes(range(256)), "is not text in UTF-8"),
     ],
 )
 def test_a_faulty_table_is_named(text, message, read_text):
@@ -184,7 +195,7 @@ def test_no_row_is_dropped_at_predict(text, message, read_text):
         read_text(text, need_labels=False)
 
 
-@pytest.mark.parametrize("first", ["400,410,420,430", "400,415,450,500", "0,1,2", "0,1", "0"])
+@pytest.mark.parametrize("first", ["400,410,420,430", "400,415,450,500", "1001,57,3020,88", "0,1,2", "0,1", "0"])
 def test_a_first_row_of_numbers_that_could_be_a_header_is_refused(first, read_text):
     values = X[:, : first.count(",") + 1]
     text = first + "\n" + pd.DataFrame(values).to_csv(header=False, index=False)
@@ -224,13 +235,15 @@ def test_an_identifier_is_left_out_and_reported(name, read_frame):
     assert (data.columns, data.label_column, data.ignored_columns) == (["Petal Length", "width"], "species", [name])
 
 
-def test_a_column_that_numbers_the_rows_is_named(read_text, tmp_path):
-    frame = FLOWERS.assign(specimen=np.arange(100, 112))
-    with pytest.raises(InputError, match=r"'specimen' seems to number the rows.* --ignore-columns"):
-        read_text(frame.to_csv(index=False))
-    assert read_text(frame.to_csv(index=False), ignore_columns="specimen, width").columns == ["Petal Length"]
-    assert "'specimen' seems to number" in open_data(frame, need_labels=True).problems[0]
-    frame.assign(specimen=np.arange(12) ** 2 % 7).set_index("specimen").to_parquet(tmp_path / "t.parquet")
+def test_a_column_that_numbers_the_rows_is_refused(read_frame):
+    frame = FLOWERS.assign(No=np.arange(1, 13))
+    with pytest.raises(InputError, match=r"'No' seems to number the rows.* --ignore-columns"):
+        read_frame(frame)
+    assert read_frame(frame, ignore_columns="no, width").columns == ["Petal Length"]
+
+
+def test_an_index_that_pandas_saved_is_no_feature(tmp_path):
+    FLOWERS.assign(specimen=np.arange(12) ** 2 % 7).set_index("specimen").to_parquet(tmp_path / "t.parquet")
     assert open_data(tmp_path / "t.parquet", need_labels=True).ignored_columns == ["specimen"]
 
 
@@ -295,10 +308,8 @@ def test_one_long_label_is_refused_before_room_is_made_for_it(read_text):
     assert peak < 3e7
 
 
-def test_a_plain_file_is_read_by_pyarrow_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(csv_files, "_MIN_ARROW_BYTES", 0)
-    monkeypatch.setattr(plain_csv, "_BLOCK_BYTES", 64)
-    monkeypatch.delattr(csv_files, "_read_with_csv")
+def test_a_regular_file_is_parsed_straight_to_numbers(tmp_path, monkeypatch):
+    monkeypatch.delattr(text_tables, "_evened")
     text = "\ufeffMy title\r\n\r\n" + FLOWERS.to_csv(sep=";", decimal=",", lineterminator="\r\n")
     (tmp_path / "t.csv").write_bytes(text.encode())
     data = open_data(tmp_path / "t.csv", need_labels=True)
@@ -312,17 +323,12 @@ def test_empty_rows_do_not_make_a_file_slow_to_read(tmp_path, monkeypatch, end):
     lines[5:5] = [",,", "", ",,"]
     lines += [",,"] * 40
     (tmp_path / "t.csv").write_bytes(end.join(lines).encode())
-    row_by_row = open_data(tmp_path / "t.csv", need_labels=True)
-
-    monkeypatch.setattr(csv_files, "_MIN_ARROW_BYTES", 0)
-    monkeypatch.setattr(plain_csv, "_BLOCK_BYTES", 64)
+    monkeypatch.delattr(text_tables, "_evened")
     with pytest.raises(InputError, match="on line 6, is empty"):
         open_data(tmp_path / "t.csv", need_labels=False)
-    monkeypatch.delattr(csv_files, "_read_with_csv")
     data = open_data(tmp_path / "t.csv", need_labels=True)
     np.testing.assert_array_equal(data.features, X[:, :2])
     assert data.labels.tolist() == FLOWERS.species.tolist()
-    assert data.problems == row_by_row.problems
     assert "only empty cells: 6, 8, 19" in data.problems[0]
 
 
@@ -336,3 +342,106 @@ def test_pixels_with_no_header_do_not_rival_a_column_of_names(read_text):
 def test_options_for_columns_are_not_passed_over_in_silence():
     data = open_data(X, NAMES, need_labels=True, table=TableOptions(ignore_columns=[0]))
     assert data.problems == ["Not a table, so the options for columns were not used"]
+
+
+def test_fractions_are_features_whatever_their_name(read_frame):
+    data = read_frame(FLOWERS.assign(row=X[:, 2], index=X[:, 3], id=np.arange(12.0)))
+    assert (data.columns, data.ignored_columns) == (["Petal Length", "width", "row", "index"], ["id"])
+
+
+@pytest.mark.parametrize("convert", [pa.table, pl.from_pandas])
+def test_a_model_matches_the_columns_of_any_table_by_name(convert):
+    frame = FLOWERS.rename(columns={"species": "label"}).assign(id=range(12))
+    model = LowShotClassifier("prototypes").fit(convert(frame), frame["label"])
+    assert model.feature_names_in_.tolist() == ["Petal Length", "width"]
+    reordered = convert(frame[frame.columns[::-1]])
+    np.testing.assert_array_equal(model.predict_proba(reordered), model.predict_proba(X[:, :2]))
+
+
+def test_a_frame_of_objects_that_arrow_does_not_know():
+    mixed = pd.DataFrame({"a": [0.5, "1.5"], "b": pd.arrays.SparseArray([0, 2.5]), "label": pd.Categorical([7, 3])})
+    data = open_data(mixed, need_labels=True)
+    assert (data.features.tolist(), data.labels.tolist()) == ([[0.5, 0], [1.5, 2.5]], [7, 3])
+    tensors = pd.DataFrame({"embedding": pd.Series(list(torch.tensor(X)), dtype=object)})
+    np.testing.assert_array_equal(open_data(tensors).features, X)
+    assert open_data(pd.DataFrame(X)[[3, 1]]).columns is None
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "pack", "note"),
+    [
+        ("t.csv", "cp1252", bytes, "Read as Windows-1252"),
+        ("t.txt", "utf-16", bytes, "Read as UTF-16"),
+        ("t.tab", "utf-8", bytes, ""),
+        ("t.CSV.GZ", "utf-8-sig", gzip.compress, ""),
+        ("t.tsv.bz2", "cp1252", bz2.compress, "Read as Windows-1252"),
+    ],
+)
+@pytest.mark.parametrize("blank", ["", " \r\n"])
+def test_encodings_and_compression(name, encoding, pack, note, blank, tmp_path):
+    text = "größe\tlabel\r\n0,5\théron\r\n" + blank + "1,5\t€ – œuf\r\n"  # noqa: RUF001
+    (tmp_path / name).write_bytes(pack(text.encode(encoding)))
+    data = open_data(tmp_path / name, need_labels=True)
+    assert (data.columns, data.labels.tolist()) == (["größe"], ["héron", "€ – œuf"])  # noqa: RUF001
+    assert [problem.partition(";")[0] for problem in data.problems] == [note] * bool(note)
+
+
+def test_an_accent_far_into_a_file_settles_its_encoding(read_text, monkeypatch):
+    monkeypatch.setattr(text_files, "_CHUNK_BYTES", 1000)
+    monkeypatch.setattr(text_tables, "_SAMPLE_BYTES", 1000)
+    data = read_text(("a,label\n" + "0.5,egret\n" * 500 + "1.5,héron\n").encode("cp1252"))
+    assert data.labels[-1] == "héron"
+    assert "Windows-1252" in data.problems[0]
+
+
+def test_the_encoding_can_be_stated(read_text):
+    text = "a,label\n0.5,čáp\n".encode("cp1250")
+    data = read_text(text, encoding="cp1250")
+    assert (data.labels.tolist(), data.problems) == (["čáp"], [])
+    with pytest.raises(InputError, match="is not utf-8 text"):
+        read_text(text, encoding="utf-8")
+    with pytest.raises(InputError, match="encoding must be a name"):
+        read_text(text, encoding="czech")
+
+
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.xlsx", "t.jsonl"])
+def test_a_damaged_table_is_named(name, tmp_path):
+    (tmp_path / name).write_bytes(gzip.compress(FLOWERS.to_csv().encode())[:-30])
+    with pytest.raises(InputError, match=f"{name}: is damaged"):
+        open_data(tmp_path / name)
+
+
+def test_a_file_that_inflates_hugely_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "_MAX_UNCHECKED_BYTES", 1000)
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(b"0.5,1.5\n" * 10**6))
+    with pytest.raises(InputError, match="inflates to more than 200 times"):
+        open_data(tmp_path / "t.csv.gz")
+
+
+def test_a_workbook_with_a_title_and_other_sheets(tmp_path):
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as workbook:
+        pd.DataFrame().to_excel(workbook, sheet_name="Empty")
+        pd.DataFrame([["Run 3"]]).to_excel(workbook, sheet_name="Data", header=False, index=False, startcol=1)
+        frame = pd.DataFrame(X).add_prefix("f").assign(label=NAMES)
+        frame.to_excel(workbook, sheet_name="Data", index=False, startrow=2, startcol=1)
+        FLOWERS.to_excel(workbook, sheet_name="Other")
+    data = open_data(tmp_path / "t.xlsx", need_labels=True)
+    np.testing.assert_array_equal(data.features, X)
+    assert (data.labels.tolist(), data.problems) == (NAMES.tolist(), ["Read the sheet 'Data', the first of 2"])
+
+
+@pytest.mark.parametrize("names", [["text", "intent"], ["utterance", "intent"], ["review", "label"]])
+@pytest.mark.parametrize("need_labels", [True, False])
+def test_sentences_must_be_embedded_first(names, need_labels, read_frame):
+    rows = [(f"set {minutes} timers for {minutes} minutes", ["timer", "alarm"][minutes % 2]) for minutes in range(9)]
+    with pytest.raises(InputError, match=r"must be embedded first.* docs/files\.md"):
+        read_frame(pd.DataFrame(rows, columns=names), need_labels)
+
+
+def test_a_cell_of_several_lines_may_be_ignored_but_a_stray_quote_loses_no_row(read_text):
+    text = 'a,note,label\n0.5,"two\nlines",x\n1.5,,y\n'
+    assert read_text(text, ignore_columns="note").labels.tolist() == ["x", "y"]
+    with pytest.raises(InputError, match="line 5, holds 'oops'"):
+        read_text(text + "oops,,y\n", ignore_columns="note")
+    with pytest.raises(InputError, match="stray quote on line 102"):
+        read_text("a,label,note\n" + "0.5,x,\n" * 100 + '1.5,y,"open\n2.5,y,\n', ignore_columns="note")

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 
 from lowshot.io.image_names import is_image_name
 
-BOOLEANS = {"true": 1.0, "false": 0.0}
-
 _INTEGER = re.compile(r"[+-]?\d+")
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)", re.IGNORECASE)
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "missing", "?", "-", "--", "."}
@@ -22,9 +20,17 @@ def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell.strip()) is not None
 
 
+def is_fraction(cell: str) -> bool:
+    """Whether a cell is a number that is not whole. `7.0` is whole."""
+    try:
+        return float(cell.replace(",", ".")) % 1 > 0
+    except ValueError:
+        return False
+
+
 def is_boolean(cell: str) -> bool:
     """Whether a cell is true or false, in any letter case."""
-    return cell.strip().lower() in BOOLEANS
+    return cell.strip().lower() in ("true", "false")
 
 
 def is_missing(cell: str) -> bool:
@@ -35,6 +41,11 @@ def is_missing(cell: str) -> bool:
 def is_word(cell: str) -> bool:
     """Whether a cell is text that could name a column."""
     return not (is_missing(cell) or is_number(cell) or is_boolean(cell) or is_image_name(cell))
+
+
+def are_sentences(cells: Sequence[str]) -> bool:
+    """Whether most cells differ, and have several words."""
+    return 2 * len({cell for cell in cells if len(cell.split()) > 2}) > len(cells)
 
 
 def counts_from(cells: Sequence[str], start: int) -> bool:

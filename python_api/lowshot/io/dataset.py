@@ -30,16 +30,22 @@ class TableOptions:
         ignore_columns: the columns to leave out. One string may hold several, between commas.
         header: whether a row of a text table names the columns.
         feature_columns: a fitted model's feature names. If the table has them all, exactly those are its features.
+        encoding: that of a text file, such as "cp1250". Otherwise UTF-8, UTF-16 and Windows-1252 are told apart.
     """
 
     label_column: str | int | None = None
     ignore_columns: str | Sequence[str | int] | None = None
     header: bool | None = None
     feature_columns: Sequence[str] | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         if self.header not in (None, True, False):
             raise InputError(f"header must be True, False or None, got {self.header!r}")
+        try:
+            "".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, TypeError) as error:
+            raise InputError(f"encoding must be a name such as 'cp1250' or 'utf-16', got {self.encoding!r}") from error
 
 
 @dataclass(frozen=True)

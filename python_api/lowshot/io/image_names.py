@@ -15,6 +15,7 @@ IMAGE_SUFFIXES = (
     ".pgm",
     ".heic",
     ".heif",
+    ".hif",
 )
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,19 @@ from lowshot.errors import InputError, about
 from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.io.image_names import IMAGE_SUFFIXES
 from lowshot.io.image_sets import ImageSet
-from lowshot.io.readers.csv_files import read_csv
-from lowshot.io.readers.data_frames import is_data_frame, read_data_frame
 from lowshot.io.readers.folders import read_folder
 from lowshot.io.readers.hdf5_files import read_hdf5
 from lowshot.io.readers.image_lists import read_image_file, read_json_list
 from lowshot.io.readers.in_memory import read_in_memory
 from lowshot.io.readers.named_arrays import explaining_damage
 from lowshot.io.readers.numpy_files import load_npy, read_npy, read_npz
-from lowshot.io.readers.parquet_files import read_parquet
 from lowshot.io.readers.pickles import read_pickle
 from lowshot.io.readers.request import Request
 from lowshot.io.readers.safetensors_files import read_safetensors
+from lowshot.io.readers.tables import TABLE_ENDINGS, open_table, read_table
 from lowshot.io.readers.torch_files import load_torch, read_torch
-from lowshot.io.text_files import read_label_lines
+from lowshot.io.readers.typed_tables import as_arrow, open_arrow
+from lowshot.io.text_files import label_lines, read_text
 
 Reader = Callable[[Path, Request], ImageSet | Dataset]
 
@@ -34,12 +34,10 @@ _READERS: dict[str, Reader] = {
     ".safetensors": read_safetensors,
     ".json": read_json_list,
     **dict.fromkeys((".pt", ".pth"), read_torch),
-    **dict.fromkeys((".csv", ".tsv", ".txt"), read_csv),
-    # Compression is inside a Parquet file, whatever its name says.
-    **dict.fromkeys((".parquet", ".pq", ".parquet.gzip", ".parquet.gz", ".parquet.snappy"), read_parquet),
     **dict.fromkeys((".hdf5", ".h5"), read_hdf5),
     **dict.fromkeys((".plk", ".pkl", ".pickle"), read_pickle),
 }
+_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
 _LABEL_ARRAY_LOADERS = {".npy": load_npy, ".pt": load_torch, ".pth": load_torch}
 
 
@@ -49,15 +47,16 @@ def is_path(source: object) -> bool:
 
 
 def _choose_reader(path: Path) -> Reader:
-    if path.is_dir():
-        return read_folder
     name = path.name.lower()
     if name.endswith(IMAGE_SUFFIXES):
         return read_image_file
     for ending, reader in _READERS.items():
         if name.endswith(ending):
             return reader
-    raise InputError(f"is not an image, and its name ends in none of {', '.join(_READERS)}")
+    if name.endswith(_ARCHIVES):
+        raise InputError("is an archive; unpack it, and give the folder")
+    endings = [ending for ending in (*TABLE_ENDINGS, *_READERS) if ending.count(".") == 1]
+    raise InputError(f"is not an image, and its name ends in none of {', '.join(endings)}")
 
 
 def _with_note_of_unused_options(data: ImageSet | Dataset, request: Request) -> ImageSet | Dataset:
@@ -72,20 +71,25 @@ def _with_note_of_unused_options(data: ImageSet | Dataset, request: Request) -> 
 def _read(source: Any, request: Request) -> ImageSet | Dataset:
     if isinstance(source, (Dataset, ImageSet)):
         return source
-    if is_data_frame(source):
-        return read_data_frame(source, request)
+    if (arrow := as_arrow(source)) is not None:
+        data = read_table(open_arrow(arrow, request.labels), request)
+        # pandas numbers the columns of a frame that was given no names.
+        numbered = {str(name) for name in getattr(source, "columns", ()) if isinstance(name, Number)}
+        return replace(data, columns=None) if isinstance(data, Dataset) and numbered & {*(data.columns or ())} else data
     if not is_path(source):
         return _with_note_of_unused_options(read_in_memory(source, request), request)
     path = Path(source)
     path.stat()  # A missing file gets the system's message.
-    reader = _choose_reader(path)
-    data = reader(path, request)
-    if reader not in (read_csv, read_parquet, read_folder):
-        data = _with_note_of_unused_options(data, request)
+    if path.is_dir():
+        data = read_folder(path, request)
+    elif path.name.lower().endswith(TABLE_ENDINGS):
+        data = read_table(open_table(path, request.table), request)
+    else:
+        data = _with_note_of_unused_options(_choose_reader(path)(path, request), request)
     return replace(data, files=[*data.files, path])
 
 
-def _with_labels(data: ImageSet | Dataset, labels: Any) -> ImageSet | Dataset:
+def _with_labels(data: ImageSet | Dataset, labels: Any, encoding: str | None) -> ImageSet | Dataset:
     """The data with labels that were given separately, in place of its own."""
     rows = len(data.items)
     files = list(data.files)
@@ -98,7 +102,10 @@ def _with_labels(data: ImageSet | Dataset, labels: Any) -> ImageSet | Dataset:
         load = _LABEL_ARRAY_LOADERS.get(path.suffix.lower())
         is_text = load is None
         with about(path), explaining_damage(path):
-            labels = as_labels((load or read_label_lines)(path), rows)
+            if load is None:
+                text = read_text(path, encoding)
+                data = replace(data, notes=[*data.notes, *(f"{path}: {note}" for note in text.notes)])
+            labels = as_labels(load(path) if load else label_lines(text), rows)
     return replace(data, labels=as_labels(labels, rows), labels_are_text=is_text, label_column=None, files=files)
 
 
@@ -119,7 +126,8 @@ def open_data(
 
     Args:
         source: the path of a folder, an image, a list of images or a file of features; features [rows, dimensions]
-            as an array, tensor or DataFrame; or images, as paths, bytes, PIL images or arrays.
+            as an array or tensor; a table from pandas, Polars, Arrow or Hugging Face; or images, as paths, bytes,
+            PIL images or arrays.
         labels: labels [rows] to use in place of the source's own; a `Path` to a file of them; or one string for all.
         need_labels: whether to refuse a source with no labels, and to leave out images that have none.
             Otherwise every row or image is kept, and labels are given only if they can be read.
@@ -139,10 +147,11 @@ def open_data(
         (['size'], ['cat', 'dog'], ['id'])
     """
     name = source if is_path(source) else None
+    table = table or TableOptions()
     with about(name):
-        data = _read(source, Request(labels, need_labels, table or TableOptions()))
+        data = _read(source, Request(labels, need_labels, table))
     if labels is not None:
-        data = _with_labels(data, labels)
+        data = _with_labels(data, labels, table.encoding)
     with about(name):
         return _only_labelled(data, is_path(source)) if need_labels else data
 

@@ -1,6 +1,7 @@
-"""Reads a table of features, and refuses one whose columns could be meant in two ways."""
+"""Reads the features of a table, and checks that their values do not belie the columns' roles."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,86 +10,104 @@ import numpy as np
 from lowshot.data.arrays import check_size
 from lowshot.data.labels import typed_labels
 from lowshot.errors import InputError
-from lowshot.io.cells import counts_from, is_number
+from lowshot.io.cells import counts_from
 from lowshot.io.dataset import Dataset
-from lowshot.io.readers.columns import (
-    IGNORE_OPTION,
-    LABEL_OPTION,
-    MIN_EMBEDDING_COLUMNS,
-    Column,
-    Kind,
-    Table,
-    could_both_be_labels,
-    find_named_label,
-    find_spare_label,
-    find_stated,
-    in_series,
-    named_as_labels,
-)
+from lowshot.io.readers.columns import Column, Kind, Rows, Table
 from lowshot.io.readers.in_memory import read_features
 from lowshot.io.readers.named_arrays import with_own_labels
 from lowshot.io.readers.request import Request
+from lowshot.io.readers.roles import (
+    IGNORE_OPTION,
+    LABEL_OPTION,
+    MIN_EMBEDDING_COLUMNS,
+    Roles,
+    could_both_be_labels,
+    in_series,
+)
 
-_FEATURE_KINDS = (Kind.INTEGER, Kind.REAL, Kind.BOOLEAN, Kind.VECTOR)
+_PLAIN_NUMBER = r"^([+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity))$"
+_BATCH_VALUES = 1 << 20
 # A column of whole numbers could be labels if it has this few values, or if they count from 0 or 1.
 _MAX_UNCOUNTED_CLASSES = 20
 # In fewer rows, a real feature may well count up by chance, and real labels may all differ.
 _MIN_TELLING_ROWS = 10
 
 
-def _is_y(column: Column, table: Table) -> bool:
-    """Whether a column is called `y`, and is not a coordinate."""
-    is_y = column.plain_name == "y" and not column.is_feature
-    return is_y and not any(other.plain_name == "x" for other in table.columns)
+def _not_a_number(rows: Rows, row: int, column: Column) -> InputError:
+    cell = rows.cells(column)[row]
+    wanted = "a number with a decimal comma" if rows.decimal_mark == "," else "a number"
+    content = repr(cell[:40]) if cell else "nothing"
+    return InputError(f"feature {rows.where(row)} holds {content} in column {column}, not {wanted}; mend or remove it")
 
 
-def _not_a_feature(column: Column, may_be_label: bool) -> InputError:
-    example = next((f", such as {cell[:40]!r}" for cell in column.sample if cell and not is_number(cell)), "")
-    return InputError(
-        f"column {column} holds {column.kind.value}{example}, so it cannot be a feature; "
-        f"leave it out with {IGNORE_OPTION}" + (f", or name it with {LABEL_OPTION}" if may_be_label else "")
-    )
+def _parse_numbers(rows: Rows, column: Column) -> Any:
+    """A column of text as numbers. True and false are 1 and 0."""
+    import pyarrow.compute as pc
+
+    cells = pc.utf8_trim_whitespace(rows.arrow[column.place].cast("large_string"))
+    if rows.decimal_mark == ",":  # A point then parts thousands, or is a slip. Either way it must not be parsed.
+        cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
+    if column.kind is not Kind.BOOLEAN:
+        with suppress(ValueError):
+            return cells.cast("float64")
+    cells = pc.replace_substring_regex(pc.replace_substring_regex(pc.utf8_lower(cells), "^true$", "1"), "^false$", "0")
+    for row, is_plain in enumerate(pc.match_substring_regex(cells, _PLAIN_NUMBER).to_pylist()):
+        if not is_plain:
+            raise _not_a_number(rows, row, column)
+    return cells.cast("float64")
 
 
-def _split_columns(table: Table, free: Sequence[Column], has_label: bool) -> tuple[list[Column], list[Column]]:
-    """The feature columns, and those that are left over. Identifiers and named labels are neither."""
-    named = named_as_labels(free)
-    usable = [column for column in free if not column.is_identifier and column not in named]
-    vectors = [column for column in usable if column.kind is Kind.VECTOR]
-    if len(vectors) == 1:  # The other columns are notes about the row.
-        return vectors, [column for column in usable if column is not vectors[0]]
-    lacks_label = not has_label and not named
-    spare = [column for column in usable if column.kind not in _FEATURE_KINDS]
-    for column in spare:
-        may_be_label = lacks_label and not column.is_feature and column.kind is not Kind.OTHER
-        if not may_be_label or len(spare) > 1:
-            raise _not_a_feature(column, may_be_label)
-    if lacks_label:
-        spare += [column for column in usable if _is_y(column, table) and column not in spare]
-    return [column for column in usable if column not in spare], spare
+def _numbers(rows: Rows, column: Column) -> Any:
+    """An Arrow column of numbers, or of lists of them that are all equally long."""
+    import pyarrow.compute as pc
+    from pyarrow import types
+
+    values = rows.arrow[column.place]
+    if types.is_dictionary(values.type):
+        values = values.cast(values.type.value_type)
+    if column.kind is Kind.VECTOR:
+        if values.null_count or len(pc.list_value_length(values).unique()) > 1:
+            raise InputError(f"column {column} holds lists of different lengths")
+        return values
+    if column.kind in (Kind.IMAGE, Kind.OTHER):
+        raise InputError(f"column {column} holds {values.type}, not numbers")
+    if "string" in str(values.type):
+        return _parse_numbers(rows, column)
+    if values.null_count and rows.lines:
+        raise _not_a_number(rows, values.to_pylist().index(None), column)
+    return values
 
 
-def _choose_columns(
-    table: Table, model_columns: list[Column] | None, request: Request
-) -> tuple[list[Column], Column | None, bool]:
-    """The feature columns, the label column, and whether that was chosen only because it holds text."""
-    stated, free = find_stated(table.columns, request.table, request.needs_own_labels)
-    taken = set(model_columns or ())
-    if stated in taken and request.needs_own_labels:
-        raise InputError(f"column {stated} is one of the model's features, so it cannot be the labels")
-    free = [column for column in free if column not in taken]
-    label = find_named_label(None if stated in taken else stated, free, request)
-    if model_columns:
-        features = model_columns
-        spare = [column for column in free if not column.is_identifier]
-    else:
-        features, spare = _split_columns(table, free, has_label=label is not None)
-    if label:
-        return features, label, False
-    label = find_spare_label(spare, request)
-    if label and _is_y(label, table):
-        return features, label, False
-    return (features, label, True) if label and label.kind is Kind.TEXT else (features, None, False)
+def _as_numpy(values: Any) -> np.ndarray:
+    """[rows, numbers in each] from an Arrow array of numbers, or of lists of them. A missing number becomes NaN."""
+    from pyarrow import types
+
+    flat = values.flatten() if types.is_nested(values.type) else values
+    if flat.type not in ("float32", "float64"):
+        flat = flat.cast("float64", safe=False)
+    # `to_numpy` imports pandas, which would slow the start of every command.
+    array = flat.to_numpy(zero_copy_only=False) if flat.null_count else np.from_dlpack(flat)
+    return array.reshape(len(values), -1)
+
+
+def _feature_matrix(table: Table, rows: Rows, features: Sequence[Column]) -> np.ndarray:
+    """[rows, dimensions], as float32, unless a table in memory holds float64."""
+    import pyarrow
+
+    arrow = pyarrow.Table.from_arrays([_numbers(rows, column) for column in features], list(map(str, features)))
+    check_size((len(arrow), 1))
+    batches = [batch for batch in arrow.to_batches() if len(batch)]
+    shape = (len(arrow), sum(_as_numpy(values[:1]).shape[1] for values in batches[0].columns))
+    check_size(shape)
+    is_double = table.path is None and any("double" in str(arrow_type) for arrow_type in arrow.schema.types)
+    matrix = np.empty(shape, np.float64 if is_double else np.float32)
+    start = 0
+    with np.errstate(over="ignore"):  # A number too large for float32 is named later, as infinite.
+        # Arrow stores columns and the matrix stores rows. Batches are turned while they are in the processor's cache.
+        for batch in filter(len, arrow.to_batches(max(_BATCH_VALUES // shape[1], 1))):
+            matrix[start : start + len(batch)] = np.concatenate([_as_numpy(values).T for values in batch.columns]).T
+            start += len(batch)
+    return matrix
 
 
 def _could_be_labels(values: np.ndarray) -> bool:
@@ -137,8 +156,8 @@ def _could_number_rows(column: Column, values: np.ndarray, is_only_integer: bool
     return bool(has_no_gaps or (column.place == 0 and (steps > 0).all()) or (is_unnamed_first and is_only_integer))
 
 
-def _check_no_row_numbers(table: Table, features: Sequence[Column], values: np.ndarray, request: Request) -> list[str]:
-    """Refuse a file with a feature that numbers the rows. For a DataFrame, whose columns were chosen, give a note."""
+def _check_no_row_numbers(features: Sequence[Column], values: np.ndarray, request: Request) -> None:
+    """Refuse a table with a feature that numbers the rows."""
     series = in_series(features)
     integers = [place for place, column in enumerate(features) if column.kind is Kind.INTEGER]
     is_only_integer = len(integers) == 1 < len(features)
@@ -147,14 +166,10 @@ def _check_no_row_numbers(table: Table, features: Sequence[Column], values: np.n
         # New rows are checked only for an index with no header. Their features are the model's affair.
         matters = request.need_labels or (column.name is None and column.place == 0)
         if matters and column not in series and _could_number_rows(column, values[:, place], is_only_integer):
-            message = (
+            raise InputError(
                 f"column {column} seems to number the rows; leave it out with {IGNORE_OPTION}, "
                 "or write it with decimals if it is a feature"
             )
-            if table.path is None:
-                return [f"The {message}"]
-            raise InputError(message)
-    return []
 
 
 def _feature_names(features: Sequence[Column], dimensions: int) -> list[str] | None:
@@ -170,32 +185,17 @@ def _row_labels(cells: list[Any], table: Table) -> Any:
     return typed_labels(cells) if table.is_text else cells
 
 
-def read_feature_table(table: Table, model_columns: list[Column] | None, request: Request) -> Dataset:
-    """The features and labels of a table.
-
-    Args:
-        table: the table.
-        model_columns: a fitted model's feature columns, if the table has them all.
-        request: what the caller wants.
-    """
-    features, label, is_chosen_as_text = _choose_columns(table, model_columns, request)
-    if not features:
-        raise InputError("has neither columns of features nor a column of image files")
-    check_size((1, len(features)))
-    if label is None and request.needs_own_labels:
-        raise InputError(
-            f"has no array or column called 'labels' or 'label'; name the column with {LABEL_OPTION}, or give --labels"
-        )
-
-    rows = table.read(features, [label] if label else [], request.needs_own_labels)
-    data = read_features(rows.features)
-    notes = list(rows.notes)
-    if not model_columns and data.features.shape[1] == len(features):
-        if label and is_chosen_as_text and request.needs_own_labels:
-            _check_text_label(label, rows.cells[0], features, data.features)
-        notes += _check_no_row_numbers(table, features, data.features, request)
+def read_feature_table(table: Table, rows: Rows, roles: Roles, request: Request) -> Dataset:
+    """The features and labels in the rows of a table."""
+    features, label = roles.features, roles.label
+    data = read_features(_feature_matrix(table, rows, features))
+    cells = rows.cells(label) if label else []
+    if not roles.are_features_known and data.features.shape[1] == len(features):
+        if label and roles.is_label_guessed and request.needs_own_labels:
+            _check_text_label(label, cells, features, data.features)
+        _check_no_row_numbers(features, data.features, request)
     if label and request.labels is None:
-        data = with_own_labels(data, lambda: _row_labels(rows.cells[0], table), request)
+        data = with_own_labels(data, lambda: _row_labels(cells, table), request)
     if data.labels is None:
         label = None
     return replace(
@@ -204,5 +204,5 @@ def read_feature_table(table: Table, model_columns: list[Column] | None, request
         label_column=label.title if label else None,
         ignored_columns=table.titles_except([*features, label]),
         labels_are_text=table.is_text,
-        notes=notes,
+        notes=list(rows.notes),
     )

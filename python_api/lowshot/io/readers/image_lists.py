@@ -11,12 +11,18 @@ from lowshot.data.labels import as_labels, canonical_text
 from lowshot.errors import InputError
 from lowshot.io.image_names import is_image_name
 from lowshot.io.image_sets import ImageSet
+from lowshot.io.predictions import as_spreadsheet_text
 from lowshot.io.readers.request import Request
 from lowshot.io.text_files import read_json
 
 _SAMPLE_NAMES = 100
 
 Index = dict[str, list[Path]]
+
+
+def without_apostrophe(cell: str) -> str:
+    """A cell without the apostrophe that lowshot writes before text which a spreadsheet would run."""
+    return cell[1:] if as_spreadsheet_text(cell[1:]) == cell else cell
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -51,7 +57,8 @@ def _likely_folders(path: Path) -> list[Path]:
 
 
 class ImageFinder:
-    """Finds files from their names in a list. A name may lack its ending, and its class's folder.
+    """Finds files from their names in a list. A name may lack its ending, and its class's folder, and
+    may start with folders that are not on this machine.
 
     Args:
         path: the list's file. With None, names are relative to the current folder.
@@ -72,6 +79,9 @@ class ImageFinder:
             return found
         if label and (found := self._matches(folder / label, name)):
             return found
+        # Labelling tools export the paths that their own server had, such as /data/upload/1/0.png.
+        if path.name not in ("", name) and not os.path.isdir(path.parent):  # noqa: PTH112
+            return self._matches(folder, path.name, label)
         # The list's own folder may be a home folder, too large to look through.
         if folder not in self._folders[1:]:
             return []
@@ -81,7 +91,7 @@ class ImageFinder:
 
     def _count_found(self, folder: Path, names: Sequence[str]) -> tuple[int, int]:
         """How many of the names lead to images, and how many of those lie in the folder itself."""
-        matches = [self._matches(folder, name.replace("\\", "/")) for name in names if name]
+        matches = [self._matches(folder, without_apostrophe(name).replace("\\", "/")) for name in names if name]
         images = [found[0] for found in matches if found and (is_image_name(found[0]) or not found[0].suffix)]
         return len(images), sum(image.parent == folder for image in images)
 
@@ -93,11 +103,15 @@ class ImageFinder:
         """The file of each name, looking in a folder named for its label too. A missing one is reported on decoding."""
         folder = max(self._folders, key=lambda folder: self._count_found(folder, names[:_SAMPLE_NAMES]))
         paths = []
+        first_names: dict[Path, str] = {}
         for place, name in enumerate(names):
             found = self._matches(folder, name, "" if labels is None else str(labels[place]))
             if len(found) > 1:
                 raise InputError(f"{name!r} could be {found[0]} or {found[1]}; write the name in full")
             paths.append(found[0] if found else folder / name)
+            first = first_names.setdefault(paths[-1], name)
+            if first != name and len({(folder / n).parent.resolve() for n in (first, name) if "/" in n}) > 1:
+                raise InputError(f"{first!r} and {name!r} could both be {paths[-1]}; write where each file is")
         return paths
 
 

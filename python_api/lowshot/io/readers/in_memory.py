@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -68,18 +67,12 @@ def _read_images(images: Sequence[Any]) -> ImageSet:
     return ImageSet(sources, items, None)
 
 
-def _column_names(table: Any) -> list[str] | None:
-    """The names in a data frame from another library than pandas, such as Polars."""
-    names = list(getattr(table, "columns", ()))
-    return names if names and all(isinstance(name, str) for name in names) else None
-
-
 def read_array(array: Any, request: Request) -> ImageSet | Dataset:
     """Features, or images if the shape and type say so. A 3-D array of floats is more likely features gone wrong."""
     shape = tuple(getattr(array, "shape", ()))
     is_unsigned = "uint" in str(getattr(array, "dtype", ""))
     if not (len(shape) == 4 or is_one_photo(shape) or (len(shape) == 3 and is_unsigned)):
-        return replace(read_features(array), columns=_column_names(array))
+        return read_features(array)
     could_be_channels_first = isinstance(array, torch.Tensor) and len(shape) == 3 and shape[0] == 3
     if could_be_channels_first and not is_one_photo(shape) and np.shape(request.labels) != (3,):
         raise InputError(
@@ -93,7 +86,7 @@ def read_in_memory(source: Any, request: Request) -> ImageSet | Dataset:
     if isinstance(source, _BYTES) or _is_pil_image(source):
         return _read_images([source])
     holds_objects = getattr(source, "ndim", 0) == 1 and getattr(source.dtype, "kind", "") in ("O", "U", "T")
-    if not (holds_objects or isinstance(source, (list, tuple, Iterator))):
+    if not (holds_objects or isinstance(source, (Sequence, Iterator))):
         return read_array(source, request)
     items = list(source)
     if items and _is_image(items[0]):

@@ -1,15 +1,71 @@
-"""Reads a table, whether CSV, Parquet or a DataFrame, as features or as a list of images."""
+"""Reads a table of any format, as features or as images: open it, give its columns their roles, and load its rows."""
 
-from lowshot.io.dataset import Dataset
-from lowshot.io.image_sets import ImageSet
-from lowshot.io.readers.columns import Table, find_model_columns
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from lowshot.data.arrays import check_size
+from lowshot.errors import InputError
+from lowshot.io.dataset import Dataset, TableOptions
+from lowshot.io.image_sets import ImageSet, listing
+from lowshot.io.readers.columns import Rows, Table
 from lowshot.io.readers.feature_tables import read_feature_table
-from lowshot.io.readers.image_tables import find_image_column, read_image_table
+from lowshot.io.readers.image_tables import read_image_table
 from lowshot.io.readers.request import Request
+from lowshot.io.readers.roles import LABEL_OPTION, assign_roles
+from lowshot.io.readers.text_tables import open_text_table, open_workbook
+from lowshot.io.readers.typed_tables import open_json_lines, open_parquet
+from lowshot.io.text_files import COMPRESSIONS
+
+_TEXT_ENDINGS = [ending + packing for ending in (".csv", ".tsv", ".tab", ".txt") for packing in ("", *COMPRESSIONS)]
+_OPENERS = {
+    **dict.fromkeys(_TEXT_ENDINGS, open_text_table),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), open_workbook),
+    # Compression is inside a Parquet file, whatever its name says.
+    **dict.fromkeys((".parquet", ".pq", ".parquet.gzip", ".parquet.gz", ".parquet.snappy"), open_parquet),
+    ".jsonl": open_json_lines,
+}
+TABLE_ENDINGS = tuple(_OPENERS)
+
+
+def open_table(path: Path, options: TableOptions) -> Table:
+    """The table in a file whose name has one of `TABLE_ENDINGS`."""
+    opener = next(opener for ending, opener in _OPENERS.items() if path.name.lower().endswith(ending))
+    return opener(path, options)
+
+
+def _without_empty_rows(rows: Rows, may_skip: bool) -> Rows:
+    """Without the rows such as `,,,` of a text table. They are refused unless they may be skipped."""
+    import pyarrow.compute as pc
+
+    if rows.lines is None:
+        return rows
+    empty = np.arange(len(rows.arrow))
+    for values in rows.arrow.columns:
+        cells = values if len(empty) == len(values) else values.take(empty)
+        is_empty = pc.match_substring_regex(cells, r"^\s*$") if cells.type == "string" else cells.is_null()
+        if not pc.any(is_empty).as_py():
+            return rows
+        empty = empty[is_empty.to_pylist()]
+    if not may_skip:
+        raise InputError(f"{rows.where(int(empty[0]))} is empty; fill or remove it")
+    lines = np.array(rows.lines())
+    is_kept = ~np.isin(np.arange(len(lines)), empty)
+    notes = [*rows.notes, f"Lines with only empty cells: {listing(lines[empty].tolist())}"]
+    return replace(rows, arrow=rows.arrow.filter(is_kept), lines=lines[is_kept].tolist, notes=notes)
 
 
 def read_table(table: Table, request: Request) -> ImageSet | Dataset:
     """The features or the images of a table, with their labels."""
-    model_columns = find_model_columns(table.columns, request.table.feature_columns)
-    files = None if model_columns else find_image_column(table, request)
-    return read_image_table(table, files, request) if files else read_feature_table(table, model_columns, request)
+    roles = assign_roles(table, request)
+    if roles.images:
+        return read_image_table(table, _without_empty_rows(table.load(()), may_skip=True), roles, request)
+    check_size((1, len(roles.features)))
+    if roles.label is None and request.needs_own_labels:
+        raise InputError(
+            f"has no array or column called 'labels' or 'label'; name the column with {LABEL_OPTION}, or give --labels"
+        )
+    # Predictions must line up with the rows, and so must labels that were given separately.
+    rows = _without_empty_rows(table.load(roles.features), may_skip=request.needs_own_labels)
+    return read_feature_table(table, rows, roles, request)
