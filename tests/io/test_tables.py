@@ -364,6 +364,9 @@ def test_a_frame_of_objects_that_arrow_does_not_know():
     assert (data.features.tolist(), data.labels.tolist()) == ([[0.5, 0], [1.5, 2.5]], [7, 3])
     tensors = pd.DataFrame({"embedding": pd.Series(list(torch.tensor(X)), dtype=object)})
     np.testing.assert_array_equal(open_data(tensors).features, X)
+    assert open_data(FLOWERS.assign(uuid=b"\x01"), need_labels=True).ignored_columns == ["uuid"]
+    with pytest.raises(InputError, match="'z' holds neither numbers nor text"):
+        open_data(FLOWERS.drop(columns="species").assign(z=1j))
     assert open_data(pd.DataFrame(X)[[3, 1]]).columns is None
 
 

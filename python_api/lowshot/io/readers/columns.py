@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lowshot.errors import InputError
 from lowshot.io.cells import is_fraction
 from lowshot.io.image_names import is_image_name
 from lowshot.io.text_files import LABEL_NAMES, plain_name
@@ -121,6 +122,9 @@ class Rows:
     def cells(self, column: Column) -> list[Any]:
         """A column's values. Text has no space around it, and a missing value is ""."""
         values = self.arrow[column.place].to_pylist()
+        for row, cell in enumerate(values):
+            if self.lines and "\n" in str(cell):  # Two stray quotes have made one cell of the rows between them.
+                raise InputError(f"has a stray quote on line {self.lines()[row]}, in column {column}")
         return ["" if cell is None else cell.strip() if isinstance(cell, str) else cell for cell in values]
 
     def where(self, row: int) -> str:

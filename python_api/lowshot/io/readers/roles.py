@@ -122,6 +122,7 @@ def _find_images(table: Table, unnamed: Sequence[Column]) -> Column | None:
     if has_vectors or len(fractions) >= MIN_EMBEDDING_COLUMNS or in_series(numbers):
         return None
     stored = [column for column in unnamed if column.kind is Kind.IMAGE]
+    stored = [column for column in stored if column.plain_name == "image" or not column.is_identifier]  # Not a UUID.
     if len(stored) > 1:
         raise InputError(f"columns {listing(stored)} could be the images; leave out all but one with {IGNORE_OPTION}")
     if stored:

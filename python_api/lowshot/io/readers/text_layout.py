@@ -99,9 +99,9 @@ def _is_header(first: Cells, rows: Sequence[Cells], options: TableOptions) -> bo
         stands_out |= is_word(cell) and (kind not in (Kind.TEXT, Kind.EMPTY) or any(map(is_image_name, column)))
         repeats |= kind is Kind.TEXT and cell != "" and cell in column
     numbers = [cell for cell in first if is_number(cell) and not is_missing(cell)]
-    if (names & _HEADER_WORDS and not repeats) or (names & set(LABEL_NAMES) and stands_out and not numbers):
+    if names & _HEADER_WORDS and not repeats:
         return True
-    if repeats:
+    if repeats and not names & set(LABEL_NAMES):
         return None if stands_out and not numbers else False
     if not numbers:
         if not any(map(is_word, first)):

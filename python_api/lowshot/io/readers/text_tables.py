@@ -23,6 +23,7 @@ from lowshot.io.text_files import open_bytes, read_text
 _SEPARATORS = "\t;|,"  # The comma loses a tie, since it may be a decimal mark.
 _COMMENT = "# "  # As np.savetxt starts its header.
 _MAX_COLUMNS = 1 << 15
+_SEPARATOR_LINES = 20
 _SAMPLE_BYTES = 1 << 22
 _BLOCK_BYTES = 1 << 23
 _COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
@@ -140,7 +141,7 @@ def _find_layout(source: Path | bytes, options: TableOptions, separator: str | N
         raise InputError(f"has a line of more than {_SAMPLE_BYTES // 2:,} characters")
     comments = [line.removeprefix(_COMMENT) for line in takewhile(lambda line: line.startswith(_COMMENT), lines)]
     text = "\n".join([""] * len(comments) + lines[len(comments) :])
-    separator = separator or _choose_separator(text)
+    separator = separator or _choose_separator("\n".join(lines[len(comments) :][:_SEPARATOR_LINES]))
     records = _records(text, separator)
     sample = _cells(records, separator)
     if not any(map(any, sample)):
@@ -243,10 +244,11 @@ def open_workbook(path: Path, options: TableOptions) -> Table:
 
     try:
         workbook = CalamineWorkbook.from_path(path)
-        sheets = [sheet for sheet in map(workbook.get_sheet_by_name, workbook.sheet_names) if sheet.start]
+        sheets = [workbook.get_sheet_by_name(name, load_merged_cells=False) for name in workbook.sheet_names]
     except CalamineError as error:
         raise InputError(f"is damaged, or is not a workbook ({error})") from error
-    if not sheets:
+    sheets = [sheet for sheet in sheets if sheet.start]
+    if not sheets or sheets[0].start is None:
         raise InputError("has no rows of numbers")
     text = io.StringIO()
     text.write("\n" * sheets[0].start[0])  # Then a line's number is that of its row in the sheet.

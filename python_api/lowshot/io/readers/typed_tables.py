@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -86,10 +87,13 @@ def _series_as_arrow(series: Any) -> Any:
     try:
         return pyarrow.array(series, from_pandas=True)
     except (pyarrow.ArrowException, TypeError, OverflowError):
-        cells = [None if is_gap else to_numpy(cell) for cell, is_gap in zip(series, series.isna(), strict=True)]
+        cells: list[Any] = [to_numpy(cell) for cell in series]
     if all(np.ndim(cell) == 1 for cell in cells):
         return pyarrow.array([list(cell) for cell in cells])
-    return pyarrow.array([None if cell is None else str(cell) for cell in cells])
+    gaps = series.isna().to_numpy(bool)
+    if all(is_gap or isinstance(cell, (str, os.PathLike, Real)) for cell, is_gap in zip(cells, gaps, strict=True)):
+        return pyarrow.array(list(map(str, cells)), mask=gaps)
+    return pyarrow.array([{type(cells[0]).__name__: None}] * len(cells))  # Such a column can only be left out.
 
 
 def as_arrow(source: Any) -> Any:
