@@ -397,6 +397,14 @@ def test_an_accent_far_into_a_file_settles_its_encoding(read_text, monkeypatch):
     assert "Windows-1252" in data.problems[0]
 
 
+@pytest.mark.parametrize("sample_bytes", range(1000, 1004))
+def test_a_sample_that_ends_within_a_letter_is_still_utf8(sample_bytes, read_text, monkeypatch):
+    monkeypatch.setattr(text_files, "_CHUNK_BYTES", sample_bytes)
+    monkeypatch.setattr(text_tables, "_SAMPLE_BYTES", sample_bytes)
+    data = read_text("a,label\n" + f"0.5,{'鷺' * 90}\n" * 20)
+    assert (len(data.labels), data.labels[0][0], data.problems) == (20, "鷺", [])
+
+
 def test_the_encoding_can_be_stated(read_text):
     text = "a,label\n0.5,čáp\n".encode("cp1250")
     data = read_text(text, encoding="cp1250")

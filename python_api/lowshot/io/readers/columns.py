@@ -147,8 +147,3 @@ class Table:
     load: Callable[[Sequence[Column]], Rows]
     path: Path | None = None
     is_text: bool = False
-
-    def titles_except(self, used: Sequence[Column | None]) -> list[str]:
-        """The names, or else the numbers, of all the other columns."""
-        used_columns = set(used)
-        return [column.title for column in self.columns if column not in used_columns]

@@ -26,7 +26,7 @@ from lowshot.io.readers.roles import (
 )
 
 _PLAIN_NUMBER = r"^([+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity))$"
-_BATCH_VALUES = 1 << 20
+_BATCH_ROWS = 2048
 # A column of whole numbers could be labels if it has this few values, or if they count from 0 or 1.
 _MAX_UNCOUNTED_CLASSES = 20
 # In fewer rows, a real feature may well count up by chance, and real labels may all differ.
@@ -57,56 +57,50 @@ def _parse_numbers(rows: Rows, column: Column) -> Any:
     return cells.cast("float64")
 
 
-def _numbers(rows: Rows, column: Column) -> Any:
-    """An Arrow column of numbers, or of lists of them that are all equally long."""
-    import pyarrow.compute as pc
+def _numbers(rows: Rows, column: Column, dtype: str) -> Any:
+    """A column as Arrow floats. A number too large for them is named later, as infinite."""
     from pyarrow import types
 
     values = rows.arrow[column.place]
-    if types.is_dictionary(values.type):
-        values = values.cast(values.type.value_type)
-    if column.kind is Kind.VECTOR:
-        if values.null_count or len(pc.list_value_length(values).unique()) > 1:
-            raise InputError(f"column {column} holds lists of different lengths")
-        return values
     if column.kind in (Kind.IMAGE, Kind.OTHER):
         raise InputError(f"column {column} holds {values.type}, not numbers")
+    if types.is_dictionary(values.type):
+        values = values.cast(values.type.value_type)
     if "string" in str(values.type):
-        return _parse_numbers(rows, column)
-    if values.null_count and rows.lines:
+        values = _parse_numbers(rows, column)
+    elif values.null_count and rows.lines:
         raise _not_a_number(rows, values.to_pylist().index(None), column)
-    return values
+    return values if values.type == dtype else values.cast(dtype, safe=False)
 
 
-def _as_numpy(values: Any) -> np.ndarray:
-    """[rows, numbers in each] from an Arrow array of numbers, or of lists of them. A missing number becomes NaN."""
-    from pyarrow import types
+def _vectors(rows: Rows, column: Column, dtype: str) -> np.ndarray:
+    """[rows, numbers in each] from a column of lists of numbers, or of single ones."""
+    import pyarrow.compute as pc
 
-    flat = values.flatten() if types.is_nested(values.type) else values
-    if flat.type not in ("float32", "float64"):
-        flat = flat.cast("float64", safe=False)
-    # `to_numpy` imports pandas, which would slow the start of every command.
-    array = flat.to_numpy(zero_copy_only=False) if flat.null_count else np.from_dlpack(flat)
-    return array.reshape(len(values), -1)
+    values = rows.arrow[column.place]
+    if column.kind is not Kind.VECTOR:
+        return _numbers(rows, column, dtype).to_numpy()[:, None]
+    if values.null_count or len(pc.list_value_length(values).unique()) > 1:
+        raise InputError(f"column {column} holds lists of different lengths")
+    return pc.list_flatten(values).cast(dtype, safe=False).to_numpy().reshape(len(values), -1)
 
 
 def _feature_matrix(table: Table, rows: Rows, features: Sequence[Column]) -> np.ndarray:
-    """[rows, dimensions], as float32, unless a table in memory holds float64."""
+    """[rows, dimensions], as float32, unless a table in memory holds float64. A missing number becomes NaN."""
     import pyarrow
 
-    arrow = pyarrow.Table.from_arrays([_numbers(rows, column) for column in features], list(map(str, features)))
-    check_size((len(arrow), 1))
-    batches = [batch for batch in arrow.to_batches() if len(batch)]
-    shape = (len(arrow), sum(_as_numpy(values[:1]).shape[1] for values in batches[0].columns))
-    check_size(shape)
-    is_double = table.path is None and any("double" in str(arrow_type) for arrow_type in arrow.schema.types)
-    matrix = np.empty(shape, np.float64 if is_double else np.float32)
+    check_size((len(rows.arrow), len(features)))
+    is_double = table.path is None and any("double" in str(rows.arrow[column.place].type) for column in features)
+    dtype = "float64" if is_double else "float32"
+    if any(column.kind is Kind.VECTOR for column in features):
+        return np.hstack([_vectors(rows, column, dtype) for column in features])
+    arrow = pyarrow.Table.from_arrays([_numbers(rows, column, dtype) for column in features], list(map(str, features)))
+    matrix = np.empty(arrow.shape, dtype)
     start = 0
-    with np.errstate(over="ignore"):  # A number too large for float32 is named later, as infinite.
-        # Arrow stores columns and the matrix stores rows. Batches are turned while they are in the processor's cache.
-        for batch in filter(len, arrow.to_batches(max(_BATCH_VALUES // shape[1], 1))):
-            matrix[start : start + len(batch)] = np.concatenate([_as_numpy(values).T for values in batch.columns]).T
-            start += len(batch)
+    # A column's `to_numpy` would import pandas, which slows the start of a command.
+    for batch in filter(len, arrow.to_batches(_BATCH_ROWS)):
+        matrix[start : start + len(batch)] = batch.to_tensor(null_to_nan=True).to_numpy()
+        start += len(batch)
     return matrix
 
 
@@ -196,13 +190,4 @@ def read_feature_table(table: Table, rows: Rows, roles: Roles, request: Request)
         _check_no_row_numbers(features, data.features, request)
     if label and request.labels is None:
         data = with_own_labels(data, lambda: _row_labels(cells, table), request)
-    if data.labels is None:
-        label = None
-    return replace(
-        data,
-        columns=_feature_names(features, data.features.shape[1]),
-        label_column=label.title if label else None,
-        ignored_columns=table.titles_except([*features, label]),
-        labels_are_text=table.is_text,
-        notes=list(rows.notes),
-    )
+    return replace(data, columns=_feature_names(features, data.features.shape[1]))

@@ -109,20 +109,16 @@ def _read_list(root: Path, name: Path, beside_classes: bool, request: Request) -
 def _merge_lists(lists: dict[Path, ImageSet]) -> ImageSet:
     """Labelled lists as one. An image that several of them name counts once."""
     first_path, first = next(iter(lists.items()))
-    sources, items, labels = [], [], []
-    earlier: dict[Path, str] = {}
+    rows: list[tuple[Path, str, str]] = []
     for path, images in lists.items():
         assert images.labels is not None
-        rows = list(zip(images.sources, images.items, images.labels.tolist(), strict=True))
-        disagrees = any(earlier.get(source, label) != label for source, _, label in rows)
+        earlier = {source: label for source, _, label in rows}
+        new_rows = list(zip(images.sources, images.items, images.labels.tolist(), strict=True))
+        disagrees = any(earlier.get(source, label) != label for source, _, label in new_rows)
         if disagrees or str(images.label_column).lower() != str(first.label_column).lower():
             raise InputError(f"{first_path} and {path} label the images differently; give one of them as the data")
-        for source, item, label in rows:
-            if source not in earlier:
-                sources.append(source)
-                items.append(item)
-                labels.append(label)
-        earlier.update((source, label) for source, _, label in rows)
+        rows += [row for row in new_rows if row[0] not in earlier]
+    sources, items, labels = map(list, zip(*rows, strict=True))
     return replace(first, sources=sources, items=items, labels=text_labels(labels))
 
 

@@ -66,12 +66,4 @@ def read_image_table(table: Table, rows: Rows, roles: Roles, request: Request) -
     else:
         items = [without_apostrophe(str(cell)).replace("\\", "/") for cell in cells]
         sources = ImageFinder(table.path).find_all(items, labels)
-    return ImageSet(
-        sources,
-        items,
-        labels,
-        list(rows.notes),
-        labels_are_text=table.is_text,
-        label_column=roles.label.title if roles.label else None,
-        ignored_columns=table.titles_except([roles.images, roles.label, *roles.classes]),
-    )
+    return ImageSet(sources, items, labels)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from lowshot.data.arrays import check_size
 from lowshot.errors import InputError
 from lowshot.io.dataset import Dataset, TableOptions
 from lowshot.io.image_sets import ImageSet, listing
@@ -59,13 +58,19 @@ def _without_empty_rows(rows: Rows, may_skip: bool) -> Rows:
 def read_table(table: Table, request: Request) -> ImageSet | Dataset:
     """The features or the images of a table, with their labels."""
     roles = assign_roles(table, request)
-    if roles.images:
-        return read_image_table(table, _without_empty_rows(table.load(()), may_skip=True), roles, request)
-    check_size((1, len(roles.features)))
-    if roles.label is None and request.needs_own_labels:
+    if not (roles.images or roles.label) and request.needs_own_labels:
         raise InputError(
             f"has no array or column called 'labels' or 'label'; name the column with {LABEL_OPTION}, or give --labels"
         )
-    # Predictions must line up with the rows, and so must labels that were given separately.
-    rows = _without_empty_rows(table.load(roles.features), may_skip=request.needs_own_labels)
-    return read_feature_table(table, rows, roles, request)
+    # Predictions of features must line up with the rows, and so must labels that were given separately.
+    rows = _without_empty_rows(table.load(roles.features), may_skip=bool(roles.images) or request.needs_own_labels)
+    data = (read_image_table if roles.images else read_feature_table)(table, rows, roles, request)
+    label = None if data.labels is None else roles.label
+    used = {roles.images, label, *roles.features, *roles.classes}
+    return replace(
+        data,
+        label_column=label.title if label else None,
+        ignored_columns=[column.title for column in table.columns if column not in used],
+        labels_are_text=table.is_text,
+        notes=list(rows.notes),
+    )

@@ -200,13 +200,10 @@ def _evened(record: _Record, layout: _Layout, min_width: int) -> str:
     quoted_cell = rf'(?:^|(?<=[{separator}]))"(?:[^"]|"")*+" *(?=[{separator}]|\Z)'
     if "\n" in record.text and "\n" in re.sub(quoted_cell, "", record.text):
         raise InputError(f"has a stray quote on line {record.line}")
-    text, extra = record.text.rstrip(" "), max(record.width - width, 0)
-    for _ in range(extra):
-        text = text.removesuffix('""').rstrip(" ")
-        if not text.endswith(separator):
-            raise InputError(f"its rows are uneven: line {record.line} has {record.width} cells, not {width}")
-        text = text[:-1].rstrip(" ")
-    if record.width < min_width and text.strip(f'{separator} "'):
+    extra = max(record.width - width, 0)
+    text, is_cut = re.subn(rf'(?:[{separator}] *(?:"")?){{{extra}}}\Z', "", record.text) if extra else (record.text, 0)
+    is_short = record.width < min_width and text.strip(f'{separator} "')
+    if is_short or (extra and not is_cut):
         raise InputError(f"its rows are uneven: line {record.line} has {record.width} cells, not {width}")
     return text + separator * (width - record.width) or '""'
 
@@ -221,9 +218,9 @@ def _read_rows(layout: _Layout, options: TableOptions, features: Sequence[Column
         records = _records(text, layout.separator, layout.first.line)
     except ValueError as error:
         raise InputError(f"has a stray quote or a huge row ({str(error)[:100]})") from error
-    if len(layout.columns) == 1:
-        gaps = [before.line + before.text.count("\n") + 1 for before in records[:-1]]
-        records = sorted([*records, *(_Record(line, 1, "") for line in {*gaps} - {r.line for r in records})])
+    if len(layout.columns) == 1:  # Here a blank line is a row with an empty cell.
+        blank_lines = set(range(layout.first.line, records[-1].line)) - {record.line for record in records}
+        records = sorted([*records, *(_Record(line, 1, "") for line in blank_lines)])
     # A row may stop short of last columns that nothing fills, such as labels that are yet to be predicted.
     min_width = max(column.place + 1 for column in layout.columns if column.kind is not Kind.EMPTY)
     text = "".join(_evened(record, layout, min_width) + "\n" for record in records)
