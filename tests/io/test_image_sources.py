@@ -283,6 +283,13 @@ def test_a_path_from_another_machine_is_found_by_a_unique_name(folder):
         found("list.csv")
 
 
+def test_a_path_that_exists_is_not_traded_for_a_file_of_the_same_name():
+    expected = pets("new/{name}.png")
+    pets("images/{name}.png")
+    write_list("list.csv", "image,label", "new/{name}.png,{label}")
+    assert found("list.csv") == expected
+
+
 def test_an_archive_must_be_unpacked():
     touch("photos.zip")
     with pytest.raises(InputError, match="unpack it"):

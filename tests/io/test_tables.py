@@ -158,6 +158,8 @@ def test_tables_as_people_save_them(separator, header, read_text):
         ("a,b,label\n1,2\n1,2,x\n3,4,y\n", "uneven: line 2"),
         ('a,b,label\n1,2,x\n1,2,"x\n3,4,y\n', "stray quote"),
         ('a,b,label\n1,2,x\n1,2,"\n3,4,"\n', "stray quote on line 3"),
+        ('a,label\n"1,x', "stray quote"),
+        ('a,label\n1,x\n2,"y', "stray quote on line 3"),
         ("1,2,x\n1,oops,x\n3,4,y\n", "holds 'oops'"),
         ("1,oops,x\n1,2,x\n3,4,y\n", "holds 'oops'"),
         ("1,n/a,z\n1,2,x\n3,4,y\n", "row 0 .* holds 'n/a'"),

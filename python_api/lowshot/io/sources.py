@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +73,8 @@ def _read(source: Any, request: Request) -> ImageSet | Dataset:
     if (arrow := as_arrow(source)) is not None:
         data = read_table(open_arrow(arrow, request.labels), request)
         # pandas numbers the columns of a frame that was given no names.
-        numbered = {str(name) for name in getattr(source, "columns", ()) if isinstance(name, Number)}
+        pandas_names = source.columns if hasattr(source, "iloc") else ()
+        numbered = {str(name) for name in pandas_names if not isinstance(name, str)}
         return replace(data, columns=None) if isinstance(data, Dataset) and numbered & {*(data.columns or ())} else data
     if not is_path(source):
         return _with_note_of_unused_options(read_in_memory(source, request), request)

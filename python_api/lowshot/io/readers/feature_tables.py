@@ -99,7 +99,7 @@ def _feature_matrix(table: Table, rows: Rows, features: Sequence[Column]) -> np.
     start = 0
     # A column's `to_numpy` would import pandas, which slows the start of a command.
     for batch in filter(len, arrow.to_batches(_BATCH_ROWS)):
-        matrix[start : start + len(batch)] = batch.to_tensor(null_to_nan=True).to_numpy()
+        matrix[start : start + len(batch)] = batch.to_tensor(null_to_nan=True, row_major=False).to_numpy()
         start += len(batch)
     return matrix
 

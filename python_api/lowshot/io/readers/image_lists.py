@@ -80,7 +80,8 @@ class ImageFinder:
         if label and (found := self._matches(folder / label, name)):
             return found
         # Labelling tools export the paths that their own server had, such as /data/upload/1/0.png.
-        if path.name not in ("", name) and not os.path.isdir(path.parent):  # noqa: PTH112
+        is_elsewhere = not any(os.path.isdir((likely / name).parent) for likely in self._folders)  # noqa: PTH112
+        if is_elsewhere and path.name not in ("", name):
             return self._matches(folder, path.name, label)
         # The list's own folder may be a home folder, too large to look through.
         if folder not in self._folders[1:]:

@@ -92,15 +92,18 @@ def _is_header(first: Cells, rows: Sequence[Cells], options: TableOptions) -> bo
     if any(map(is_image_name, first)):
         return False
     columns = _transposed(rows, len(first))
-    kinds = [_kind(column) for column in columns]
-    stands_out = False  # Whether a word is above numbers or files.
-    repeats = False  # A class comes again in its column, and a column's name does not.
-    for cell, kind, column in zip(first, kinds, columns, strict=True):
-        stands_out |= is_word(cell) and (kind not in (Kind.TEXT, Kind.EMPTY) or any(map(is_image_name, column)))
-        repeats |= kind is Kind.TEXT and cell != "" and cell in column
-    numbers = [cell for cell in first if is_number(cell) and not is_missing(cell)]
+    named = list(zip(first, columns, strict=True))
+    # A class comes again in its column, and a column's name does not.
+    repeats = any(cell and cell in column and _kind(column) is Kind.TEXT for cell, column in named)
     if names & _HEADER_WORDS and not repeats:
         return True
+    kinds = list(map(_kind, columns))
+    # This is a word where the rows below have numbers or files.
+    stands_out = any(
+        is_word(cell) and (kind not in (Kind.TEXT, Kind.EMPTY) or any(map(is_image_name, column)))
+        for (cell, column), kind in zip(named, kinds, strict=True)
+    )
+    numbers = [cell for cell in first if is_number(cell) and not is_missing(cell)]
     if repeats and not names & set(LABEL_NAMES):
         return None if stands_out and not numbers else False
     if not numbers:

@@ -22,6 +22,7 @@ from lowshot.io.text_files import open_bytes, read_text
 
 _SEPARATORS = "\t;|,"  # The comma loses a tie, since it may be a decimal mark.
 _COMMENT = "# "  # As np.savetxt starts its header.
+_LAST_LINE = "\n "  # This blank line is added to a text. A row ends with it only if its quote is never closed.
 _MAX_COLUMNS = 1 << 15
 _SEPARATOR_LINES = 20
 _SAMPLE_BYTES = 1 << 22
@@ -69,16 +70,19 @@ def _parse(source: Any, separator: str, types: Sequence[Any], decimal_mark: str 
 
 def _without_padding(text: str, separator: str) -> str:
     """Without the spaces that align columns, or that stand before a quote and would hide it from pyarrow."""
-    padding = r"^ +| +(?= |$)" if separator == " " else rf'(?:^|(?<=[{separator}])) +(?=")'
-    has_any = separator == " " or ' "' in text
-    return re.sub(rf'("[^"\n]*")|{padding}', r"\1", text, flags=re.MULTILINE) if has_any else text
+    if separator != " ":
+        return (
+            re.sub(rf'("[^"\n]*")|(?:^|(?<=[{separator}])) +(?=")', r"\1", text, flags=re.M) if ' "' in text else text
+        )
+    split = re.compile(r'(?:"[^"]*"|[^ ])+').findall if '"' in text else str.split
+    return "\n".join(" ".join(split(line)) for line in text.split("\n"))
 
 
 def _records(text: str, separator: str, first_line: int = 1) -> list[_Record]:
     """The rows of some text from `first_line` on, whatever their widths. Blank lines are not rows."""
     import pyarrow.csv
 
-    text = _without_padding("".join(text.split("\n", first_line - 1)[first_line - 1 :]), separator) + "\n"
+    text = _without_padding("".join(text.split("\n", first_line - 1)[first_line - 1 :]), separator) + _LAST_LINE
     found: list[Any] = []
 
     def collect(row: Any) -> str:
@@ -107,7 +111,7 @@ def _records(text: str, separator: str, first_line: int = 1) -> list[_Record]:
 
 def _cells(records: Sequence[_Record], separator: str) -> list[list[str]]:
     """The cells of a few rows. A row whose quote is never closed, perhaps because the sample ends there, has none."""
-    closed = [record for record in records if not record.text.endswith("\n")]
+    closed = [record for record in records if not record.text.endswith(_LAST_LINE)]
     width = max((record.width for record in closed), default=0) + 1
     text = "".join(record.text + separator * (width - record.width) + "\n" for record in closed)
     columns = [column.to_pylist() for column in _parse(text, separator, ["string"] * width).columns] if closed else []
