@@ -48,7 +48,7 @@ class _Layout:
     separator: str
     first: _Record  # The first row of data.
     columns: list[Column]
-    is_padded: bool  # Whether it has spaces that would mislead pyarrow.
+    needs_tidying: bool  # Whether it has spaces or an open quote that would mislead pyarrow.
     notes: list[str]
 
 
@@ -158,9 +158,9 @@ def _find_layout(source: Path | bytes, options: TableOptions, separator: str | N
     if not rows:
         raise InputError("has no rows of numbers" + (", or a stray quote" if [] in sample else ""))
     titles = [f"Taken as a title, and not as a row: {cells[0][:80]!r}" for cells in sample[:start] if not header]
-    is_padded = _without_padding(text, separator) != text
+    needs_tidying = _without_padding(text, separator) != text or [] in sample
     columns = describe_columns(header, rows)
-    return _Layout(source, encoding, separator, records[start], columns, is_padded, [*notes, *titles])
+    return _Layout(source, encoding, separator, records[start], columns, needs_tidying, [*notes, *titles])
 
 
 def _decimal_mark(features: Sequence[Column]) -> str:
@@ -185,7 +185,7 @@ def _read_regular(layout: _Layout, features: Sequence[Column], decimal_mark: str
     import pyarrow.compute
 
     # In a single column, a blank line is a row, which pyarrow would pass over.
-    if layout.is_padded or len(layout.columns) == 1 or layout.first.width != len(layout.columns):
+    if layout.needs_tidying or len(layout.columns) == 1 or layout.first.width != len(layout.columns):
         return None
     numbers = {column for column in features if column.kind is not Kind.BOOLEAN}
     types = ["float32" if column in numbers else "string" for column in layout.columns]
