@@ -81,11 +81,6 @@ def check_writable(path: PathLike, *inputs: PathLike | ReadFromFiles | None, end
         raise InputError(f"{path}: would be a {ending} file, and not {target.suffix}; choose another name")
 
 
-def check_keeps_inputs(path: PathLike, *data: ReadFromFiles | None) -> None:
-    """TEMPORARY"""
-    check_writable(path, *data)
-
-
 def _is_stream(path: PathLike) -> bool:
     """Whether this is a pipe or a device, such as /dev/stdout, which must be written and not replaced."""
     return Path(path).exists() and not Path(path).is_file()

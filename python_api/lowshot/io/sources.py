@@ -15,13 +15,11 @@ from lowshot.io.readers.folders import read_folder
 from lowshot.io.readers.hdf5_files import read_hdf5
 from lowshot.io.readers.image_lists import read_image_file, read_json_list
 from lowshot.io.readers.in_memory import read_in_memory
-from lowshot.io.readers.named_arrays import explaining_damage
+from lowshot.io.readers.named_arrays import explaining_damage, read_safetensors
 from lowshot.io.readers.numpy_files import load_npy, read_npy, read_npz
-from lowshot.io.readers.pickles import read_pickle
+from lowshot.io.readers.pickles import load_torch, read_pickle, read_torch
 from lowshot.io.readers.request import Request
-from lowshot.io.readers.safetensors_files import read_safetensors
 from lowshot.io.readers.tables import TABLE_ENDINGS, open_table, read_table
-from lowshot.io.readers.torch_files import load_torch, read_torch
 from lowshot.io.readers.typed_tables import as_arrow, open_arrow
 from lowshot.io.text_files import label_lines, read_text
 
@@ -159,7 +157,17 @@ def open_data(
 def open_images(
     source: Any, labels: Any = None, need_labels: bool = False, table: TableOptions | None = None
 ) -> ImageSet:
-    """As `open_data`, with the same arguments, but refuses features."""
+    """Finds images and their labels, without decoding them. Features are refused.
+
+    Args:
+        source: a folder, a list of images or one image; or images in memory.
+        labels: labels [images] to use in place of the source's own; a `Path` to a file of them; or one string for all.
+        need_labels: whether to refuse a source with no labels, and to leave out images that have none.
+        table: how to read a list, where the file does not say.
+
+    Returns:
+        The images, with their names in `items` and their `labels`. `embed` and `train_backbone` take it.
+    """
     data = open_data(source, labels, need_labels, table)
     if not isinstance(data, ImageSet):
         raise InputError(f"{source if is_path(source) else 'images'}: holds features, not images")

@@ -17,7 +17,7 @@ from lowshot.errors import InputError, about, check_choice
 from lowshot.images.backbone import Backbone, load_backbone
 from lowshot.images.networks import NETWORKS, unit_vector_layer
 from lowshot.images.preprocessing import MAX_SIZE, MIN_SIZE, Preprocessing
-from lowshot.io.atomic import PathLike, check_keeps_inputs, check_writable
+from lowshot.io.atomic import PathLike, check_writable
 from lowshot.io.checkpoint import Checkpoint, RunIdentity, digest
 from lowshot.io.image_sets import ImageSet, listing
 from lowshot.io.sources import is_path, open_images
@@ -212,7 +212,7 @@ def train_backbone(
     all_images = open_images(images, labels, need_labels=True)
     if checkpoint:
         check_writable(checkpoint, *filter(is_path, (images, labels, train_classes, val_classes, backbone)))
-        check_keeps_inputs(checkpoint, all_images)
+        check_writable(checkpoint, all_images)
     training_images, validation_images = _split_by_class(all_images, train_classes, val_classes)
     survey = survey_images(training_images)
     name = None if backbone is None else str(backbone)

@@ -36,10 +36,11 @@ def open_table(path: Path, options: TableOptions) -> Table:
 
 def _without_empty_rows(rows: Rows, may_skip: bool) -> Rows:
     """Without the rows such as `,,,` of a text table. They are refused unless they may be skipped."""
+    if rows.lines is None or any(values.type != "string" and not values.null_count for values in rows.arrow.columns):
+        return rows
+    # This import takes 50 ms, which a table of plain numbers is spared.
     import pyarrow.compute as pc
 
-    if rows.lines is None:
-        return rows
     empty = np.arange(len(rows.arrow))
     for values in rows.arrow.columns:
         cells = values if len(empty) == len(values) else values.take(empty)

@@ -180,9 +180,15 @@ def _row_lines(layout: _Layout) -> list[int]:
         return [number for number, line in enumerate(stream, 1) if number >= layout.first.line and line != "\n"]
 
 
+def _has_line_breaks(texts: Any) -> bool:
+    import pyarrow.compute as pc
+
+    return bool(pc.any(pc.match_substring_regex(texts, "[\r\n]")).as_py())
+
+
 def _read_regular(layout: _Layout, features: Sequence[Column], decimal_mark: str) -> Rows | None:
     """The rows, straight from the file, or None unless each is one line of the right width, with plain numbers."""
-    import pyarrow.compute
+    import pyarrow
 
     # In a single column, a blank line is a row, which pyarrow would pass over.
     if layout.needs_tidying or len(layout.columns) == 1 or layout.first.width != len(layout.columns):
@@ -192,8 +198,7 @@ def _read_regular(layout: _Layout, features: Sequence[Column], decimal_mark: str
     reading = {"skip_rows": layout.first.line - 1, "encoding": layout.encoding}
     with suppress(pyarrow.ArrowInvalid, UnicodeError, OSError), open_bytes(layout.source) as stream:
         arrow = _parse(stream, layout.separator, types, decimal_mark, **reading)
-        texts = [values for values in arrow.columns if values.type == "string"]
-        if not any(pyarrow.compute.any(pyarrow.compute.match_substring_regex(v, "[\r\n]")).as_py() for v in texts):
+        if not any(_has_line_breaks(values) for values in arrow.columns if values.type == "string"):
             return Rows(arrow, partial(_row_lines, layout), layout.notes, decimal_mark)
     return None
 
