@@ -134,3 +134,17 @@ def test_an_unlabelled_photo_is_removed_with_the_cache_off(pictures, monkeypatch
     assert lowshot("fit photos --backbone net --unlabelled unsorted -o model") == 0
     assert lowshot("remove model --examples unsorted/3.png -o model") == 0
     assert "42 examples and 11 unlabelled ones" in capsys.readouterr().out
+
+
+def test_suggestions_go_back_in_once_their_labels_are_filled_in(pictures, capsys):
+    for folder in ("unsorted", "notes"):
+        Path(folder).mkdir()
+    for number, pixels in enumerate(pictures([2] * 6, seed=1)[0]):
+        Image.fromarray(pixels).save(f"unsorted/{number}.png")
+    assert lowshot("fit photos --backbone net -o model") == 0
+    assert lowshot("suggest model unsorted --count 3 -o notes/next.csv") == 0
+    assert lowshot("add model notes/next.csv -o model") == 1
+    assert "has no labels yet" in capsys.readouterr().err
+    Path("notes/next.csv").write_text(Path("notes/next.csv").read_text().replace(",,", ",new,", 2))
+    assert lowshot("add model notes/next.csv -o model") == 0
+    assert "1 of them new, with 44 examples" in capsys.readouterr().out

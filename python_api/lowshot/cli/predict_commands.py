@@ -19,7 +19,7 @@ from lowshot.cli.options import (
     Quiet,
     output_option,
 )
-from lowshot.errors import about
+from lowshot.errors import InputError, about
 
 CsvOutput = Annotated[Path | None, output_option("The CSV to write.", "--output", "-o", show_default="print it")]
 _USUAL_ACCEPT = 0.9
@@ -54,6 +54,8 @@ def predict(
         lowshot.check_writable(output, model, data, ending=".csv")
     if unknown and accept is None:
         accept = _USUAL_ACCEPT
+    if accept is not None and not 0 < accept <= 1:  # This mistake should not wait for the images to be embedded.
+        raise InputError(f"--accept must be a share above 0 and up to 1, such as 0.9; got {accept}")
     classifier = _load(model, device, quiet)
     dataset = classifier.read(
         data, label_column=label_column, ignore_columns=ignore_columns, header=header, encoding=encoding

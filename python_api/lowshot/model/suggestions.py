@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Candidates are compared in pairs, so a larger pile is sampled.
+# Candidates are compared in pairs, so more than this are sampled.
 MAX_CANDIDATES = 5000
 _POWER = 2
 
