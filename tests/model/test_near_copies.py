@@ -65,3 +65,17 @@ def test_one_far_row_does_not_make_copies_of_the_others(embeddings):
     x, y = embeddings([10] * 3)
     x[0] = 1e12
     assert LowShotClassifier().fit(x, y).near_copies_ == 0
+
+
+@given(st.sampled_from([16, 48, 300]), st.sampled_from([2, 20]), st.integers(0, 999))
+def test_the_order_of_the_rows_plays_no_part(classes, dimensions, separation, seed):
+    x, y = with_copies(*classes([40, 9, 3, 2, 2, 1], dimensions, seed, separation), [0, 1, 2], 2, noise=0.02)
+    order = np.random.default_rng(seed).permutation(len(y))
+    first, second = (LowShotClassifier().fit(x[rows], y[rows]) for rows in (order, slice(None)))
+    assert first.near_copies_ == second.near_copies_
+    np.testing.assert_allclose(first.predict_proba(x), second.predict_proba(x), atol=1e-4)
+
+
+def test_large_classes_that_lie_far_apart_are_not_bursts_because_small_ones_look_so(classes):
+    x, y = classes([40, 40, 2, 2, 3, 3], 48, separation=8)
+    assert LowShotClassifier().fit(x, y).near_copies_ == 0

@@ -4,6 +4,7 @@ All distances here are squared. The constants were chosen on crops of photos, an
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ _USUAL_BURST_ROWS = 4
 # Narrower features come from tables and small networks, whose classes can truly be that tight. There 4 / n is raised
 # to the fourth power.
 _MIN_PRETRAINED_WIDTH = 256
-# Where so many of the classes are bursts, or of the rows are copies, looser ones are likely to be there too.
+# Where so many of the rows are in bursts, or are copies, looser ones are likely to be there too.
 _COMMON_BURSTS = 0.4
 _BURST_WHERE_COMMON = 0.33
 _COMMON_COPIES = 0.2
@@ -69,8 +70,8 @@ def _blocks(data: ClassRows, max_rows: int) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _usual_distances(data: ClassRows) -> Tensor:
-    """[classes]: the median distance within each, from evenly spaced rows. It is NaN for a class of one row."""
-    sample = data.where(data.ranks % ceil_div(data.counts, _SAMPLE_ROWS_PER_CLASS)[data.labels] == 0)
+    """[classes]: the median distance within each, from its first rows. It is NaN for a class of one row."""
+    sample = data.first(_SAMPLE_ROWS_PER_CLASS)
     usual = torch.full((len(data),), torch.nan)
     for places, distances in _blocks(sample, _SAMPLE_ROWS_PER_CLASS):
         usual[sample.labels[places[:, 0]]] = distances.flatten(1).median(1).values
@@ -102,7 +103,7 @@ def _distinct_distances(data: ClassRows, between: float, strictness: float) -> T
     exponent = 1 if data.dimensions >= _MIN_PRETRAINED_WIDTH else 4
     size_factor = (_USUAL_BURST_ROWS / data.counts).clamp(max=1) ** exponent
     is_burst = usual < between * _BURST**strictness * size_factor
-    if is_burst.sum() >= _COMMON_BURSTS * usual.isfinite().sum():
+    if data.counts[is_burst].sum() >= _COMMON_BURSTS * data.counts[usual.isfinite()].sum():
         is_burst = usual < between * _BURST_WHERE_COMMON**strictness
     else:
         # A class is no burst if the others are about as tight.
@@ -164,11 +165,14 @@ def find_near_copies(data: ClassRows, keys: Tensor) -> Tensor:
     Returns:
         bool [rows of `data.features`].
     """
-    between, directions, columns = _look_across_classes(data)
+    # Samples are taken in the order of the hashes, so that the rows' order of arrival does not change the limits.
+    by_key = keys[data.order].argsort(stable=True)
+    shuffled = replace(data, order=data.order[by_key[data.labels[by_key].argsort(stable=True)]])
+    between, directions, columns = _look_across_classes(shuffled)
     if columns < _MIN_DIFFERING_COLUMNS:
         return torch.zeros(len(keys), dtype=torch.bool)
     strictness = max(1.0, _ENOUGH_DIRECTIONS / directions)
-    usual = _distinct_distances(data, between, strictness)
+    usual = _distinct_distances(shuffled, between, strictness)
     is_copy = _search(data, keys, usual, _CLOSE_IF_APART, strictness)
     if is_copy.sum() >= _COMMON_COPIES * len(data.order):
         return _search(data, keys, usual, _CLOSE_IF_APART_WHERE_COMMON, strictness)

@@ -43,6 +43,15 @@ def open_bytes(source: Path | bytes) -> Any:
     return pyarrow.input_stream(pyarrow.OSFile(os.fsencode(source)), COMPRESSIONS.get(source.suffix.lower()))
 
 
+def _encoding_of(data: bytearray) -> str | None:
+    # Plain ASCII has one reading, and loading the detector would add 60 ms to a command.
+    if data.isascii() and b"\0" not in data:
+        return "ascii"
+    import chardet
+
+    return chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+
+
 def read_text(source: Path | bytes, encoding: str | None = None, max_bytes: int | None = None) -> Text:
     """Decompress and decode a text file.
 
@@ -51,8 +60,6 @@ def read_text(source: Path | bytes, encoding: str | None = None, max_bytes: int 
         encoding: its encoding, or None to detect it.
         max_bytes: about how much of its start to read, or None for all of it.
     """
-    import chardet
-
     size = len(source) if isinstance(source, bytes) else source.stat().st_size
     data = bytearray()
     with open_bytes(source) as stream:
@@ -63,7 +70,7 @@ def read_text(source: Path | bytes, encoding: str | None = None, max_bytes: int 
                     raise InputError(f"inflates to more than {_MAX_INFLATION} times its size; unpack it first")
         except OSError as error:
             raise InputError(f"is damaged ({error})") from error
-    name = encoding or chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+    name = encoding or _encoding_of(data)
     if name is None:
         raise InputError(f"is not text in UTF-8, UTF-16 or Windows-1252; name its encoding with {_ENCODING_OPTION}")
     try:
