@@ -421,18 +421,19 @@ class Classifier:
         write_model(path, editing.export(self._model) if prediction_only else self._model)
 
     @classmethod
-    def load(cls, path: PathLike, device: str = "auto") -> Self:
+    def load(cls, path: PathLike, device: str = "auto", verbose: bool = False) -> Self:
         """Reads a file that `save` or a command wrote. Nothing in it is executed.
 
         Args:
             path: the file.
             device: "auto", "cpu", "cuda" or "cuda:N".
+            verbose: whether its calls show progress on standard error.
 
         Returns:
             A fitted classifier.
         """
         model = read_model(path, choose_device(device))
-        loaded = cls(**model.options.parameters, backbone=model.expects.backbone, device=device)
+        loaded = cls(**model.options.parameters, backbone=model.expects.backbone, device=device, verbose=verbose)
         loaded._fitted = model
         loaded.estimate_ = None
         return loaded

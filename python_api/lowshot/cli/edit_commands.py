@@ -29,8 +29,7 @@ from lowshot.errors import InputError, about
 def _editing(model: Path, output: Path, device: str, quiet: bool) -> Iterator["lowshot.Classifier"]:
     """Holds the output's lock from reading to writing, so that of two changes at once, neither is lost."""
     with lowshot.locked(output):
-        classifier = lowshot.Classifier.load(model, device)
-        classifier.verbose = not quiet
+        classifier = lowshot.Classifier.load(model, device, verbose=not quiet)
         old_classes = set(classifier.classes_.tolist())
         old_copies = classifier.near_copies_
         yield classifier

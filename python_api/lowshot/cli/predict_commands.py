@@ -25,12 +25,6 @@ CsvOutput = Annotated[Path | None, output_option("The CSV to write.", "--output"
 _USUAL_ACCEPT = 0.9
 
 
-def _load(model: Path, device: str, quiet: bool) -> "lowshot.Classifier":
-    classifier = lowshot.Classifier.load(model, device)
-    classifier.verbose = not quiet
-    return classifier
-
-
 def predict(
     model: ModelFile,
     data: Queries,
@@ -56,7 +50,7 @@ def predict(
         accept = _USUAL_ACCEPT
     if accept is not None and not 0 < accept <= 1:  # This mistake should not wait for the images to be embedded.
         raise InputError(f"--accept must be a share above 0 and up to 1, such as 0.9; got {accept}")
-    classifier = _load(model, device, quiet)
+    classifier = lowshot.Classifier.load(model, device, verbose=not quiet)
     dataset = classifier.read(
         data, label_column=label_column, ignore_columns=ignore_columns, header=header, encoding=encoding
     ).reported()
@@ -80,7 +74,7 @@ def suggest(
     """Name the items most worth labelling, the most useful first. Fill in their labels, then `add` the CSV."""
     if output:
         lowshot.check_writable(output, model, data, ending=".csv")
-    classifier = _load(model, device, quiet)
+    classifier = lowshot.Classifier.load(model, device, verbose=not quiet)
     dataset = classifier.read(data, ignore_columns=ignore_columns, header=header, encoding=encoding).reported()
     with about(data):
         chosen_count = classifier.write_suggestions(dataset, output, count)
@@ -100,7 +94,7 @@ def score(
     quiet: Quiet = False,
 ) -> None:
     """Print a model's accuracy on labelled data, class by class."""
-    classifier = _load(model, device, quiet)
+    classifier = lowshot.Classifier.load(model, device, verbose=not quiet)
     dataset = classifier.read(
         data, labels, True, label_column=label_column, ignore_columns=ignore_columns, header=header, encoding=encoding
     ).reported()

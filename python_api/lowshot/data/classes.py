@@ -37,19 +37,23 @@ class ClassRows:
     statistics: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
-    def group(cls, features: Features, classes: np.ndarray | Tensor, count: int) -> "ClassRows":
+    def group(
+        cls, features: Features, classes: np.ndarray | Tensor, count: int, rows: Tensor | None = None
+    ) -> "ClassRows":
         """Groups all the rows of some features by class.
 
         Args:
             features: [N, D].
-            classes: [N], each row's class number.
+            classes: [N], each row's class number; or that of each of `rows`.
             count: the number of classes, some of which may have no row.
+            rows: the numbers of the rows to select, in the order that they keep within a class. By default all.
 
         Returns:
-            A selection of every row.
+            The selection.
         """
         classes = torch.as_tensor(classes)
-        return cls(features, classes.argsort(stable=True), classes.bincount(minlength=count))
+        order = classes.argsort(stable=True)
+        return cls(features, order if rows is None else rows[order], classes.bincount(minlength=count))
 
     def __len__(self) -> int:
         """The number of classes."""

@@ -4,7 +4,6 @@ All distances here are squared. The constants were chosen on crops of photos, an
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -167,7 +166,7 @@ def find_near_copies(data: ClassRows, keys: Tensor) -> Tensor:
     """
     # Samples are taken in the order of the hashes, so that the rows' order of arrival does not change the limits.
     by_key = keys[data.order].argsort(stable=True)
-    shuffled = replace(data, order=data.order[by_key[data.labels[by_key].argsort(stable=True)]])
+    shuffled = ClassRows.group(data.features, data.labels[by_key], len(data), data.order[by_key])
     between, directions, columns = _look_across_classes(shuffled)
     if columns < _MIN_DIFFERING_COLUMNS:
         return torch.zeros(len(keys), dtype=torch.bool)

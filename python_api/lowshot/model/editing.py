@@ -49,7 +49,14 @@ def _with_examples(model: Model, examples: Examples, has_lost_fitted_rows: bool,
     return refit(replace(model, examples=examples), keep_method, verbose)
 
 
-def _regrouped(model: Model, labels: np.ndarray, numbers: Tensor, added: Examples | None, verbose: bool) -> Model:
+def _regrouped(
+    model: Model,
+    labels: np.ndarray,
+    numbers: Tensor,
+    added: Examples | None,
+    verbose: bool,
+    has_lost_fitted_rows: bool = False,
+) -> Model:
     """A model of the classes `labels`. `numbers` is each old class's place among them, or -1 to drop it."""
     check_two_classes(labels)
     count = len(labels)
@@ -76,7 +83,8 @@ def _regrouped(model: Model, labels: np.ndarray, numbers: Tensor, added: Example
         examples = examples.where(~was_under_two_labels | examples.is_summed)
     if added is not None:
         examples = examples.joined(added)
-    return _with_examples(renumbered, examples, bool(model.fitted_counts[~is_kept | is_merged].any()), verbose)
+    has_lost_fitted_rows |= bool(model.fitted_counts[~is_kept | is_merged].any())
+    return _with_examples(renumbered, examples, has_lost_fitted_rows, verbose)
 
 
 @standard_torch_state()
@@ -99,10 +107,10 @@ def add(model: Model, dataset: Dataset, verbose: bool = False) -> Model:
     return _regrouped(model, labels, old_numbers, added.where(~is_repeat), verbose)
 
 
-def _without_classes(model: Model, is_kept: np.ndarray, verbose: bool) -> Model:
+def _without_classes(model: Model, is_kept: np.ndarray, verbose: bool, has_lost_fitted_rows: bool = False) -> Model:
     remaining = np.sort(model.labels[is_kept])
     numbers = np.where(is_kept, np.searchsorted(remaining, model.labels), -1)
-    return _regrouped(model, remaining, torch.from_numpy(numbers), None, verbose)
+    return _regrouped(model, remaining, torch.from_numpy(numbers), None, verbose, has_lost_fitted_rows)
 
 
 @standard_torch_state()
@@ -160,9 +168,7 @@ def remove_examples(model: Model, dataset: Dataset, verbose: bool = False) -> Mo
     model = replace(model, examples=examples, unlabelled=unlabelled)
     if has_examples.all():
         return _with_examples(model, examples, has_lost_fitted_rows, verbose)
-    # An emptied class stands for all that was lost, so that the method is fitted again if it learned from any of it.
-    fitted_counts = model.fitted_counts + torch.from_numpy(~has_examples) * has_lost_fitted_rows
-    smaller = _without_classes(replace(model, fitted_counts=fitted_counts), has_examples, verbose)
+    smaller = _without_classes(model, has_examples, verbose, has_lost_fitted_rows)
     warnings.warn(f"Removed, for lack of examples: {listing(model.labels[~has_examples].tolist())}", stacklevel=4)
     return smaller
 

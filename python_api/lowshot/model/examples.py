@@ -125,8 +125,7 @@ class Examples:
         rows = (~self.is_copy[self.is_kept]).nonzero()[:, 0]
         multiplier = int(np.random.default_rng(seed).integers(1 << 62)) | 1
         rows = rows[(self.identities[self.is_kept][rows] * multiplier).argsort(stable=True)]
-        grouped = ClassRows.group(self.rows, self.classes[self.is_kept][rows], class_count)
-        return replace(grouped, order=rows[grouped.order])
+        return ClassRows.group(self.rows, self.classes[self.is_kept][rows], class_count, rows)
 
     def _with_sums(self, sums: Tensor) -> "Examples":
         """Rounding leaves a trace of what was subtracted, so a class with no summed row gets zeros."""
@@ -147,8 +146,7 @@ class Examples:
         is_subtracted = (sources >= 0) & self.is_summed
         if not is_subtracted.any():
             return remaining
-        gone = ClassRows.group(given.rows, self.classes[is_subtracted], len(self.sums))
-        gone = replace(gone, order=sources[is_subtracted][gone.order])
+        gone = ClassRows.group(given.rows, self.classes[is_subtracted], len(self.sums), sources[is_subtracted])
         return remaining._with_sums(self.sums - class_sums(gone, prepare))
 
     def renumbered(self, numbers: Tensor, count: int) -> "Examples":
@@ -182,8 +180,7 @@ class Examples:
         # Copies go first, and then the rows with the highest keys, whatever their order of arrival.
         by_key = self.keys[self.is_kept].argsort(stable=True)
         by_key = by_key[self.is_copy[self.is_kept][by_key].int().argsort(stable=True)]
-        ranked = ClassRows.group(self.rows, self.classes[self.is_kept][by_key], class_count)
-        ranked = replace(ranked, order=by_key[ranked.order])
+        ranked = ClassRows.group(self.rows, self.classes[self.is_kept][by_key], class_count, by_key)
         dropped = ranked.where((ranked.ranks >= cap) & ~self.is_copy[self.is_kept][ranked.order])
         sums = class_sums(dropped, prepare) + (self.sums if len(self.sums) else 0)
         staying = ranked.first(cap).order.sort().values
